@@ -1,0 +1,10 @@
+"""Run a frozen list of evaluation commands, and prove that every row is accounted for."""
+
+from pathlib import Path
+
+
+def workflow_file(name: str) -> Path:
+    """Locate the Snakefile, a rule file, a schema or a shipped profile: in the wheel, or else in the checkout."""
+    package = Path(__file__).parent
+    installed = package / "workflow"
+    return (installed if installed.is_dir() else package.parents[1]) / name

@@ -1,0 +1,81 @@
+"""Which environment values are credentials, and how they are kept out of logs."""
+
+from __future__ import annotations
+
+import binascii
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+
+CREDENTIAL_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|CREDENTIALS?|AUTH(ORIZATION)?|PAT|KEY)(_?\d+)?$"
+    r"|(^|_)(API_?KEY|ACCESS_KEY|SECRET|PASSWORD|(AUTH|ACCESS|API)_?TOKEN)(_|$)|PASSWORD$",
+    re.IGNORECASE,
+)
+SETTING_NAME = re.compile(
+    r"(^|_)(MODEL|NAME|REGION|VERSION|FILE|PATH|DIR|SOCK|USER(NAME)?|PROJECT|TIMEOUT|PROFILE)$"
+    r"|(^|_)(EOS|BOS|PAD|UNK|SEP|MASK|STOP)_TOKEN$|(^|_)(PUBLIC|GPG|SORT|CACHE|METRIC|INPUT|OUTPUT|ANSWER)_KEY$",
+    re.IGNORECASE,
+)
+ENDPOINT_NAME = re.compile(r"(^|_)(URL|URI|ENDPOINT|HOST|BASE)$", re.IGNORECASE)
+# Masking a shorter value would blank ordinary words and numbers.
+SHORTEST_DECLARED, SHORTEST_GUESSED = 4, 8
+
+
+def credentials(environ: Mapping[str, str], declared: Iterable[str] = ()) -> dict[str, str]:
+    """Declared variables, and undeclared ones named like a credential. Settings such as a model name are neither."""
+    declared = set(declared)
+    found = {}
+    for name, value in environ.items():
+        value = value.strip()
+        if name in declared:
+            secret = len(value) >= SHORTEST_DECLARED
+        else:
+            secret = len(value) >= SHORTEST_GUESSED and bool(CREDENTIAL_NAME.search(name))
+        if secret and not SETTING_NAME.search(name) and not (value.startswith("/") and os.path.exists(value)):
+            found[name] = value
+    return found
+
+
+def spellings(value: str) -> set[bytes]:
+    """The value as it is, and escaped for JSON, for a URL and in base64 at each of its three alignments."""
+    raw = os.fsencode(value)
+    found = {raw, json.dumps(value)[1:-1].encode()}
+    for unsafe in (rb"[^\w.~-]", rb"[^\w.~/-]"):
+        for case in (b"%%%02X", b"%%%02x"):
+            quoted = re.sub(unsafe, lambda match: case % match[0][0], raw)  # noqa: B023
+            found |= {quoted, quoted.replace(b"%20", b"+")}
+    if len(raw) >= SHORTEST_GUESSED:
+        encoded = {binascii.b2a_base64(raw, newline=False)}
+        for shift in range(3):
+            # Keep only the characters that no neighbouring byte can change.
+            text = binascii.b2a_base64(bytes(shift) + raw, newline=False)
+            encoded.add(text[(shift * 8 + 5) // 6 : (shift + len(raw)) * 8 // 6])
+        found |= encoded | {text.replace(b"+", b"-").replace(b"/", b"_") for text in encoded}
+    return found
+
+
+class Mask:
+    """Replaces credentials by their names, also where a value is split between two reads."""
+
+    def __init__(self, secrets: Mapping[str, str]) -> None:
+        pairs = [(text, f"[masked {name}]".encode()) for name, value in secrets.items() for text in spellings(value)]
+        self._pairs = sorted(pairs, key=lambda pair: (-len(pair[0]), pair))
+
+    def whole(self, data: bytes) -> bytes:
+        for text, label in self._pairs:
+            data = data.replace(text, label)
+        return data
+
+    def split(self, data: bytes) -> tuple[bytes, bytes]:
+        """What can be written now, and the tail that may be the start of a credential."""
+        data = self.whole(data)
+        cut = len(data)
+        for text, _ in self._pairs:
+            start = data.find(text[:1], max(0, len(data) - len(text) + 1), cut)
+            while start >= 0 and not text.startswith(data[start:]):
+                start = data.find(text[:1], start + 1, cut)
+            if start >= 0:
+                cut = start
+        return data[:cut], data[cut:]

@@ -1,0 +1,124 @@
+"""The files of an attempt, and how they are written and digested. The driver verifies with the same code."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import time
+
+MARKER_SCHEMA = "roboclaws_eval_harness_cloudml_terminal_v1"
+MARKER = "marker.json"
+JOURNAL = "journal.jsonl"
+HEARTBEAT = "heartbeat"
+LANES = "lanes"
+RESULT = "row_result.json"
+LOGS = ("stdout.log", "stderr.log")
+LINK = "link:"
+UNREADABLE = "unreadable"
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def line(value: object) -> bytes:
+    return _encode(value).encode() + b"\n"
+
+
+def now() -> str:
+    seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{nanoseconds // 1000:06d}Z"
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def file_sha256(path: str | os.PathLike[str]) -> str:
+    digest = hashlib.sha256()
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        while chunk := os.read(fd, 1 << 16):
+            digest.update(chunk)
+    finally:
+        os.close(fd)
+    return digest.hexdigest()
+
+
+def write_all(fd: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(fd, data) :]
+
+
+def write_atomic(path: str | os.PathLike[str], data: bytes, *, durable: bool = False, mode: int = 0o666) -> None:
+    """Rename last, so a kill never leaves half a file. `durable` also survives a power cut."""
+    partial = f"{os.fspath(path)}.{os.getpid()}.partial"
+    fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+    try:
+        write_all(fd, data)
+        if durable:
+            os.fsync(fd)
+    except OSError:
+        os.unlink(partial)
+        raise
+    finally:
+        os.close(fd)
+    os.replace(partial, path)
+
+
+def printable(name: str) -> str:
+    """A file name that JSON can hold, whatever its bytes."""
+    return name if name.isascii() else os.fsencode(name).decode("utf-8", "backslashreplace")
+
+
+def entries(folder: str, prefix: str = "") -> dict[str, os.DirEntry[str]]:
+    """The files and links under a folder, by relative name. Links are never followed."""
+    found = {}
+    with os.scandir(folder) as listing:
+        for entry in listing:
+            name = prefix + printable(entry.name)
+            if entry.is_file(follow_symlinks=False) or entry.is_symlink():
+                found[name] = entry
+            elif entry.is_dir() and os.access(entry.path, os.R_OK | os.X_OK):
+                found.update(entries(entry.path, name + "/"))
+    return found
+
+
+def entry_digest(entry: os.DirEntry[str]) -> str:
+    if entry.is_symlink():
+        return LINK + printable(os.readlink(entry.path))
+    try:
+        return file_sha256(entry.path)
+    except PermissionError:
+        return UNREADABLE
+
+
+def result_lines(journal: bytes) -> list[bytes]:
+    """The journal's whole results. Each is, byte for byte, its row's row_result.json."""
+    lines = journal.splitlines(keepends=True)
+    return [raw for raw in lines if raw.startswith(b'{"row_id"') and raw.endswith(b"}}\n") and b"\0" not in raw]
+
+
+def marker(spec_identity: dict[str, object], journal: bytes, written_by: str, ending: str) -> bytes:
+    """The attempt's last word: which rows have a result, and the digest of each."""
+    results, passed = {}, 0
+    for raw in result_lines(journal):
+        with contextlib.suppress(ValueError):  # The driver names a line that cannot be read.
+            result = json.loads(raw)
+            results[result["row_id"]] = sha256(raw)
+            passed += result["outcome"] == "passed"
+    row_ids = spec_identity["row_ids"]
+    assert isinstance(row_ids, (list, tuple))
+    succeeded = passed == len(row_ids)
+    return line(
+        {
+            "schema": MARKER_SCHEMA,
+            **spec_identity,
+            "status": "succeeded" if succeeded else "failed",
+            "exit_code": 0 if succeeded else 1,
+            "finished_at": now(),
+            "written_by": written_by,
+            "ending": ending,
+            "results": results,
+        }
+    )

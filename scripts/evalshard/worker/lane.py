@@ -1,0 +1,135 @@
+"""Takes the shard's rows one after another, and records a result for each."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+import time
+from typing import Any
+
+from . import evidence, slots
+from .credentials import Mask, credentials
+from .launch import TIMED_OUT, Launcher
+
+KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
+NOT_RUNNABLE = {126: "the program cannot be executed", 127: "the program was not found"}
+
+
+class Lane:
+    def __init__(self, spec: dict[str, Any], journal: int, supervisor: int) -> None:
+        self.spec = spec
+        self.journal = journal
+        self.launcher = Launcher(Mask(credentials(os.environ, spec["secrets"])), supervisor)
+        self.environ = dict(os.environb)
+        self.host = os.uname().nodename
+        self.longest_s = 0.0
+
+    def drain(self, counter: int, began: float) -> None:
+        """Lanes share the file offset of `counter`, which the kernel advances atomically."""
+        rows, wall_s = self.spec["rows"], self.spec["wall_s"]
+        while not self.launcher.stopping:
+            index = os.lseek(counter, 1, os.SEEK_CUR) - 1
+            if index >= len(rows):
+                return
+            need_s = rows[index]["timeout_s"] or self.longest_s
+            if index and wall_s and time.monotonic() - began + need_s > wall_s:
+                return
+            self.run(rows[index])
+
+    def note(self, event: str, row_id: str) -> None:
+        evidence.write_all(self.journal, evidence.line({"event": event, "row_id": row_id, "at": evidence.now()}))
+
+    def run(self, row: dict[str, Any]) -> None:
+        folder = f"{self.spec['out']}/rows/{row['id']}"
+        values = {slots.ROW_DIR: folder, **self.spec["inputs"]}
+        argv = [slots.fill(argument, values) for argument in row["argv"]]
+        self.note("started", row["id"])
+        os.mkdir(folder)
+        logs = [os.open(f"{folder}/{name}", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666) for name in evidence.LOGS]
+        started_at, began = evidence.now(), time.monotonic()
+        ending = self.execute(row, argv, folder, logs)
+        duration_s, finished_at = time.monotonic() - began, evidence.now()
+        self.longest_s = max(self.longest_s, duration_s)
+        result = evidence.line(
+            {
+                "row_id": row["id"],
+                "shard_id": self.spec["identity"]["shard_id"],
+                "attempt": self.spec["identity"]["attempt"],
+                **ending,
+                "command": [slots.fill(argument) for argument in row["argv"]],
+                "resolved_command": argv,
+                "started_at": started_at,
+                "finished_at": finished_at,
+                "duration_s": round(duration_s, 6),
+                "host": self.host,
+                "artifacts": inventory(folder, logs),
+            }
+        )
+        # This one append is the moment the row is finished; the file can be restored from it.
+        evidence.write_all(self.journal, result)
+        evidence.write_atomic(f"{folder}/{evidence.RESULT}", result)
+
+    def execute(self, row: dict[str, Any], argv: list[str], folder: str, logs: list[int]) -> dict[str, Any]:
+        if row["targets"] and self.spec["target"] not in row["targets"]:
+            return ended("blocked", "", None, f"its provider may not be called from {self.spec['target']}")
+        self.environ[b"EVALSHARD_ROW_ID"] = row["id"].encode()
+        self.environ[b"EVALSHARD_ROW_DIR"] = os.fsencode(folder)
+        stalled = False
+
+        def watch(silent_s: float) -> str:
+            nonlocal stalled
+            if stalled != (silent_s > self.spec["stall_s"]):
+                stalled = not stalled
+                self.note("stalled" if stalled else "spoke", row["id"])
+            return ""
+
+        try:
+            encoded = [argument.encode() for argument in argv]
+            status, reason = self.launcher.run(encoded, self.environ, logs, row["timeout_s"], watch)
+        except OSError as error:
+            if error.filename is None:
+                raise
+            code = 127 if error.errno == errno.ENOENT else 126
+            return ended("failed", "harness", code, f"cannot start {argv[0]}: {error.strerror}")
+        if reason == TIMED_OUT:
+            return ended("failed", "timeout", 124, f"still running at its timeout of {row['timeout_s']:g} s")
+        return classify(status)
+
+
+def ended(outcome: str, failure_class: str, exit_code: int | None, detail: str) -> dict[str, Any]:
+    return {"outcome": outcome, "failure_class": failure_class, "exit_code": exit_code, "detail": detail}
+
+
+def classify(status: int) -> dict[str, Any]:
+    code = 128 - status if status < 0 else status
+    if status == 0:
+        return ended("passed", "", 0, "")
+    if status in KILLED:
+        return ended("failed", "infrastructure", code, "killed by SIGKILL, most often for running out of memory")
+    if status in NOT_RUNNABLE:
+        return ended("failed", "harness", code, NOT_RUNNABLE[status])
+    return ended("failed", "agent_behavior", code, f"ended by signal {-status}" if status < 0 else f"exit code {code}")
+
+
+def inventory(folder: str, logs: list[int]) -> dict[str, str]:
+    """Digest what the row left, after putting back what it must not own."""
+    for name, fd in zip(evidence.LOGS, logs):
+        if not os.fstat(fd).st_nlink:
+            # Many programs empty their output folder first.
+            if os.path.islink(folder):
+                os.unlink(folder)
+            os.makedirs(folder, exist_ok=True)
+            set_aside(folder, name)
+            os.lseek(fd, 0, os.SEEK_SET)
+            with open(f"{folder}/{name}", "wb") as copy:
+                while chunk := os.read(fd, 1 << 20):
+                    copy.write(chunk)
+        os.close(fd)
+    set_aside(folder, evidence.RESULT)
+    return {name: evidence.entry_digest(entry) for name, entry in sorted(evidence.entries(folder).items())}
+
+
+def set_aside(folder: str, name: str) -> None:
+    if os.access(f"{folder}/{name}", os.F_OK, follow_symlinks=False):
+        os.rename(f"{folder}/{name}", f"{folder}/own-{name}")

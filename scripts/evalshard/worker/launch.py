@@ -1,0 +1,122 @@
+"""Runs one command to its end, streaming masked output to its log files."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import time
+from collections.abc import Callable, Sequence
+
+from .credentials import Mask
+from .evidence import write_all
+from .processes import GRACE_S, Keeper, signal_tree
+
+# What a filter such as `> >(tee log)` gets to finish after the command itself has ended.
+LINGER_S = 1.0
+TICK_S = 0.5
+TIMED_OUT = "timeout"
+
+
+class Stopped(Exception):
+    """The task was told to stop, so the row has no result."""
+
+
+class Launcher:
+    def __init__(self, mask: Mask, supervisor: int) -> None:
+        self.keeper = Keeper()
+        self.mask = mask
+        self.supervisor = supervisor
+        self._null = os.open(os.devnull, os.O_RDONLY)
+
+    @property
+    def stopping(self) -> bool:
+        return self.keeper.stopping or os.getppid() != self.supervisor
+
+    def run(
+        self,
+        argv: Sequence[bytes],
+        environ: dict[bytes, bytes],
+        logs: Sequence[int],
+        timeout_s: float,
+        watch: Callable[[float], str],
+    ) -> tuple[int, str]:
+        """Return the exit status (negative for a signal) and why we ended the command, if we did.
+
+        `watch` is told the seconds since the last output, about twice a second, and may answer with a reason to end.
+        """
+        (out, out_end), (err, err_end) = os.pipe(), os.pipe()
+        actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate((self._null, out_end, err_end))]
+        try:
+            try:
+                # Python ignores these two signals, and a child would inherit that.
+                restored = (signal.SIGPIPE, signal.SIGXFSZ)
+                pid = os.posix_spawnp(
+                    argv[0], list(argv), environ, file_actions=actions, setpgroup=0, setsigdef=restored
+                )
+            finally:
+                os.close(out_end)
+                os.close(err_end)
+            return self._follow(pid, {out: logs[0], err: logs[1]}, timeout_s, watch)
+        finally:
+            os.close(out)
+            os.close(err)
+
+    def _follow(
+        self, pid: int, pipes: dict[int, int], timeout_s: float, watch: Callable[[float], str]
+    ) -> tuple[int, str]:
+        keeper, held, reason = self.keeper, dict.fromkeys(pipes, b""), ""
+        poller = select.poll()
+        for fd in (*pipes, keeper.fd):
+            poller.register(fd, select.POLLIN)
+        spoke = clock = time.monotonic()
+        deadline, tick, kill_at = clock + (timeout_s or float("inf")), clock + TICK_S, float("inf")
+        keeper.exits.clear()
+        children = True
+        try:
+            while clock < kill_at and (pipes or pid not in keeper.exits or (reason and children)):
+                wake_at = min(tick, kill_at) if reason else min(tick, kill_at, deadline)
+                for fd, _ in poller.poll(max(0.0, wake_at - clock) * 1000):
+                    if fd == keeper.fd:
+                        keeper.drain()
+                        children = keeper.reap()
+                    elif self._copy(fd, pipes[fd], held):
+                        spoke = time.monotonic()
+                    else:
+                        poller.unregister(fd)
+                        del pipes[fd]
+                clock = time.monotonic()
+                if reason:
+                    continue
+                if pid in keeper.exits:
+                    deadline, kill_at = float("inf"), min(kill_at, clock + LINGER_S)
+                elif self.stopping:
+                    reason = "stopped"
+                elif clock >= deadline:
+                    reason = TIMED_OUT
+                if clock >= tick:
+                    tick = clock + TICK_S
+                    reason = reason or ("" if pid in keeper.exits else watch(clock - spoke))
+                if reason:
+                    signal_tree(signal.SIGTERM, pid)
+                    kill_at, tick = clock + GRACE_S, float("inf")
+        finally:
+            if children or pid not in keeper.exits:
+                keeper.kill_all(pid)
+        for fd, log in pipes.items():
+            while select.select([fd], [], [], 0)[0] and self._copy(fd, log, held):
+                pass
+            write_all(log, held[fd])
+        status = keeper.exits[pid]
+        if not reason and status in (-signal.SIGTERM, 128 + signal.SIGTERM):
+            # A scheduler signals every process of a job, and the row may hear of it before we do.
+            time.sleep(TICK_S)
+        if reason == "stopped" or keeper.stopping:
+            raise Stopped
+        return status, reason
+
+    def _copy(self, fd: int, log: int, held: dict[int, bytes]) -> bool:
+        data = os.read(fd, 1 << 16)
+        ready, held[fd] = self.mask.split(held[fd] + data) if data else (held[fd], b"")
+        write_all(log, ready)
+        return bool(data)

@@ -1,0 +1,79 @@
+"""Owning a tree of processes: hearing of signals and exits, and ending every descendant."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+GRACE_S = 5.0
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Keeper:
+    """Makes this process the parent of its orphans, and turns signals into a readable descriptor."""
+
+    def __init__(self) -> None:
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self.stopping = False
+        self.exits: dict[int, int] = {}
+        self.fd, wake = os.pipe()
+        os.set_blocking(self.fd, False)
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, *STOP_SIGNALS):
+            signal.signal(number, self._note)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def _note(self, number: int, _frame: object) -> None:
+        if number != signal.SIGCHLD:
+            self.stopping = True
+
+    def drain(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self.fd, 4096)
+
+    def reap(self) -> bool:
+        """Move ended children into `exits` (negative for a signal), and say whether any child is left."""
+        try:
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return True
+                self.exits[pid] = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        except ChildProcessError:
+            return False
+
+    def kill_all(self, group: int = 0) -> None:
+        while self.reap():
+            signal_tree(signal.SIGKILL, group)
+            time.sleep(0.002)
+
+
+def descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for name in os.listdir("/proc") if sys.platform == "linux" else ():
+        if name.isdigit():
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
+                children.setdefault(int(stat.read().rpartition(b")")[2].split()[1]), []).append(int(name))
+    found = list(children.get(os.getpid(), ()))
+    for pid in found:
+        found.extend(children.pop(pid, ()))
+    return found
+
+
+def signal_tree(number: int, group: int = 0) -> None:
+    """Signal a process group, and every descendant that left it."""
+    tree = descendants()
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        if group:
+            os.killpg(group, number)
+    for pid in tree:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if os.getpgid(pid) != group:
+                os.kill(pid, number)
