@@ -1,0 +1,66 @@
+"""The config: what to run."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from evalshard import documents
+from evalshard.documents import Checked, about
+from evalshard.errors import Refusal
+from evalshard.manifest.forms import EnvName, Provider
+
+
+class Asset(Checked, frozen=True, kw_only=True):
+    path: Annotated[str, about("A file or folder that rows read.")]
+    sha256: Annotated[str, about("The digest it must have.", pattern="^([0-9a-f]{64})?$")] = ""
+    rows: Annotated[tuple[str, ...], about("Globs of the row IDs that read it.")] = ("*",)
+    mounts: Annotated[tuple[str, ...], about("Further paths at which a pod or CloudML task sees it.")] = ()
+
+
+class Stall(Checked, frozen=True, kw_only=True):
+    after_s: Annotated[float, about("Silence after which a row is flagged, or a task counts as lost.", gt=0)] = 1800
+    queued_s: Annotated[float, about("Time in a queue after which a task is flagged.", gt=0)] = 900
+
+
+class Config(Checked, frozen=True, kw_only=True):
+    """What to run. Given in config/config.yaml, with --configfile or with --config."""
+
+    manifest: Annotated[str, about("The list of rows: YAML, JSON, CSV, TSV or a Roboclaws eval_harness.json.")]
+    run_root: Annotated[str, about("The run's folder; by default runs/<manifest stem>, or Roboclaws' output_dir.")] = ""
+    only: Annotated[tuple[str, ...], about("Row ID globs. Makes a scoped run of them and their producers.")] = ()
+    packing: Annotated[
+        Literal["auto", "none"] | None,
+        about("auto lets plain CPU rows share a task. Unset is auto, or none for a Roboclaws baseline refresh."),
+    ] = None
+    purpose: Annotated[Literal["result", "latency"], about("latency allows one active row per provider.")] = "result"
+    stage: Annotated[Literal["smoke", "pilot", "formal"] | None, about("Turns the gates on.")] = None
+    secrets: Annotated[tuple[EnvName, ...], about("Environment variables that every row needs.")] = ()
+    providers: Annotated[dict[str, Provider], about("Providers that the manifest does not define itself.")] = {}
+    assets: Annotated[
+        tuple[str, ...] | dict[str, str | Asset], about("Inputs frozen by digest: a list of paths, or a map of names.")
+    ] = ()
+    snapshot: Annotated[bool, about("In a git project, run rows in a frozen copy of the working directory.")] = True
+    reuse: Annotated[str, about("An earlier run root whose unchanged, passed rows this run takes over.")] = ""
+    reuse_reason: Annotated[str, about("Why rows may be reused although the code has changed.")] = ""
+    show: Annotated[str, about("In a dry run, a glob of shards whose batch script or spec is printed.")] = ""
+    stall: Annotated[Stall, about("When silence and waiting are flagged.")] = Stall()
+    pathvars: Annotated[dict[str, str], about("Snakemake's own; not used.")] = {}
+
+    def named_assets(self) -> dict[str, Asset]:
+        named = self.assets if isinstance(self.assets, dict) else {path: path for path in self.assets}
+        return {name: Asset(path=asset) if isinstance(asset, str) else asset for name, asset in named.items()}
+
+
+def parse_config(raw: Mapping[str, Any], files: Sequence[Path] = ()) -> Config:
+    """Check the mapping that Snakemake merged from `files` and --config."""
+    for path in files:
+        documents.load(path)  # Snakemake keeps the last of two equal keys in silence.
+    if not raw.get("manifest"):
+        raise Refusal("no manifest: add `--config manifest=evals.yaml`, or set `manifest` in config/config.yaml")
+    values = {key: value for key, value in raw.items() if value is not None}
+    for key in ("only", "secrets"):
+        if isinstance(values.get(key), str):
+            values[key] = values[key].replace(",", " ").split()
+    if isinstance(values.get("assets"), str):
+        values["assets"] = [values["assets"]]
+    return documents.convert(values, Config, " or ".join([*map(str, files), "--config"]))

@@ -1,0 +1,60 @@
+"""Errors meant for people, and the way they are shown."""
+
+import difflib
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Refusal(Exception):
+    """Names the thing that is wrong and the way out. Shown without a traceback."""
+
+
+def say(text: str) -> None:
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def plain(text: str) -> str:
+    """Users' text, with nothing left in it that a terminal would obey."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        return f"{where}{error.strerror or error}. Fix that and run the same command again."
+    return str(error)
+
+
+@contextmanager
+def shown(exit_code: int = 1) -> Iterator[None]:
+    """End the program with one message for a refusal or a failing disk."""
+    try:
+        yield
+    except (Refusal, OSError) as error:
+        if not isinstance(error, BrokenPipeError):
+            say(f"evalshard: {explain(error)}")
+        raise SystemExit(exit_code) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    return next(iter(difflib.get_close_matches(word, list(islice(choices, 5000)), 1, cutoff)), "")
+
+
+def suggest(word: str, choices: Collection[str]) -> str:
+    match = closest(word, choices)
+    return f"did you mean `{match}`?" if match else f"the choices are {some(choices, 20) or 'none'}"
+
+
+def some(names: Collection[str], most: int = 5) -> str:
+    return ", ".join(islice(names, most)) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

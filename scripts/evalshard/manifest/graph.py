@@ -1,0 +1,67 @@
+"""Checks across rows: their IDs, their dependencies and the scope that `only` gives."""
+
+import fnmatch
+import re
+from collections.abc import Sequence
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+from evalshard.errors import Refusal, suggest
+from evalshard.manifest.model import Row, narrow
+from evalshard.manifest.template import folder_name
+
+MAX_ID_BYTES = 200
+
+
+def validate(rows: Sequence[Row], path: Path) -> None:
+    # Case does not tell folders apart on every file system that a run root may be copied to.
+    folded: dict[str, str] = {}
+    for row in rows:
+        if folder_name(row.id) != row.id or not row.id.strip(".") or len(row.id.encode()) > MAX_ID_BYTES:
+            raise Refusal(
+                f"{path}: row {row.id[:80]}: an ID names a folder; use up to {MAX_ID_BYTES} letters, digits or -_."
+            )
+        if row.id.lower() in folded:
+            raise Refusal(f"{path}: row {row.id}: duplicate ID, beside `{folded[row.id.lower()]}`; rename one")
+        if not row.argv or not row.argv[0]:
+            raise Refusal(f"{path}: row {row.id}: the command is empty")
+        folded[row.id.lower()] = row.id
+    for row in rows:
+        for producer in row.depends_on:
+            if folded.get(producer.lower()) != producer:
+                hint = suggest(producer, folded.values())
+                raise Refusal(f"{path}: row {row.id}: depends on `{producer}`, which is missing; {hint}")
+    try:
+        producers_first(rows)
+    except CycleError as error:
+        cycle = error.args[1]
+        raise Refusal(f"{path}: row {cycle[0]}: dependency cycle {' -> '.join(cycle)}; remove one of them") from None
+    if not any(row.selection == "selected" for row in rows):
+        raise Refusal(f"{path}: no row is selected; add a row, or select one")
+
+
+def producers_first(rows: Sequence[Row]) -> list[str]:
+    """The rows that have or are a dependency, each after all that it depends on."""
+    return list(TopologicalSorter({row.id: row.depends_on for row in rows if row.depends_on}).static_order())
+
+
+def matching(row_ids: Sequence[str], pattern: str) -> list[str]:
+    return list(filter(re.compile(fnmatch.translate(pattern)).match, row_ids))
+
+
+def scope(rows: list[Row], only: Sequence[str], path: Path) -> list[Row]:
+    """Keep the rows that match a glob, and the rows they depend on."""
+    selected = {row.id: row for row in rows if row.selection == "selected"}
+    row_ids, pending = list(selected), []
+    for pattern in only:
+        found = [pattern] if pattern in selected else matching(row_ids, pattern)
+        if not found:
+            raise Refusal(f"{path}: `only={pattern}` selects no row; {suggest(pattern, selected)}")
+        pending += found
+    keep: set[str] = set()
+    while pending:
+        row_id = pending.pop()
+        if row_id in selected and row_id not in keep:
+            keep.add(row_id)
+            pending += selected[row_id].depends_on
+    return narrow(rows, keep)

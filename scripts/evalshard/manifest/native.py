@@ -1,0 +1,186 @@
+"""Expands YAML and JSON manifests, and sheets once they are in the same form."""
+
+import itertools
+import json
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from evalshard import documents
+from evalshard.errors import Refusal, suggest
+from evalshard.manifest.forms import Document, Entry, Provider, Range, Value
+from evalshard.manifest.model import MAX_ROWS, SMALLEST, Call, Row, narrow
+from evalshard.manifest.template import BadTemplate, Template, folder_name, split
+
+RESERVED = ("row_id", "row_dir")
+_EMPTY = Template("", ())
+_LISTS = ("depends_on", "needs", "secrets")
+
+
+def read_rows(raw: Any, path: Path, providers: Mapping[str, Provider], places: Sequence[str] = ()) -> list[Row]:
+    """`places` says where each entry stands in the file, when its number would not."""
+    if not isinstance(raw, dict) or not isinstance(raw.get("rows"), list):
+        misspelt = [key for key in raw if key not in Document.__struct_fields__] if isinstance(raw, dict) else []
+        hint = f" (`{misspelt[0]}` is not a known key)" if misspelt else ""
+        raise Refusal(f"{path}: expected a mapping with a `rows` list{hint}, each row with `id` and `command`")
+    document = documents.convert(raw | {"rows": ()}, Document, str(path))
+    calls = {name: _call(name, provider, path) for name, provider in {**providers, **document.providers}.items()}
+    defaults = raw.get("defaults") or {}
+    entries, total = [], 0
+    for number, item in enumerate(raw["rows"]):
+        name = item.get("id") if isinstance(item, dict) else ""
+        place = places[number] if places else f"row {number + 1}"
+        where = f"{path}: {place}" + (f" ({name})" if name and isinstance(name, str) else "")
+        entry = _entry(item, defaults, where)
+        axes = {axis: _values(axis, values, where) for axis, values in entry.matrix.items()}
+        total += math.prod(map(len, axes.values()))
+        if total > MAX_ROWS:
+            raise Refusal(f"{where}: the manifest expands to more than {MAX_ROWS:,} rows; split it")
+        entries.append((entry, axes, where))
+    # IDs come first, because a command may refer to a row that stands after it.
+    seen: dict[str, tuple[str, dict[str, str]]] = {}
+    where = str(path)
+    try:
+        named = []
+        for entry, axes, where in entries:
+            named.append(list(_name(entry, axes, where, seen)))
+        rows: list[Row] = []
+        for (entry, axes, where), combinations in zip(entries, named, strict=True):  # noqa: B007
+            rows.extend(_expand(entry, [*axes], combinations, seen, calls))
+    except BadTemplate as error:
+        raise Refusal(f"{where}: {error}") from None
+    return rows if document.selected is None else narrow(rows, set(document.selected))
+
+
+def _call(name: str, provider: Provider, path: Path) -> Call:
+    if provider.max_active is not None and provider.max_active < 1:
+        raise Refusal(f"{path}: provider {name}: `max_active` must be 1 or more")
+    return Call(
+        name=name,
+        targets=provider.targets,
+        env=provider.env,
+        max_active=provider.max_active,
+        external=provider.network == "external",
+    )
+
+
+def _entry(item: Any, defaults: dict[str, Any], where: str) -> Entry:
+    if not isinstance(item, dict):
+        raise Refusal(f"{where}: expected a mapping with `id` and `command`")
+    merged = defaults | item
+    for key in ("resources", "matrix") if defaults else ():
+        if isinstance(defaults.get(key), dict) and isinstance(item.get(key), dict):
+            merged[key] = defaults[key] | item[key]
+    for key, other in (("command", "shell"), ("shell", "command")):
+        if key in item and other not in item:
+            merged.pop(other, None)
+    for key in _LISTS:
+        if isinstance(merged.get(key), str) and merged[key] not in documents.NOTHING:
+            merged[key] = [merged[key]]
+    words = [
+        merged.get("id"),
+        merged.get("scene"),
+        *(merged["command"] if isinstance(merged.get("command"), list) else ()),
+    ]
+    for word in words:
+        if isinstance(word, dict):
+            raise Refusal(f"{where}: YAML reads a bare {{{next(iter(word), '')}}} as a mapping; put it in quotes")
+    entry = documents.convert(merged, Entry, where)
+    if not entry.id.strip():
+        raise Refusal(f"{where}: needs an `id`")
+    if bool(entry.command) == bool(entry.shell):
+        raise Refusal(f"{where}: needs exactly one of `command` and `shell`")
+    return entry
+
+
+def _text(value: Value) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _values(axis: str, values: Value | tuple[Value, ...] | Range, where: str) -> Sequence[str] | range:
+    if axis in RESERVED:
+        raise Refusal(f"{where}: `{axis}` cannot be an axis; rename it")
+    found: Sequence[str] | range
+    if isinstance(values, Range):
+        if not values.range or values.range[2:] == (0,) or max(map(abs, values.range)) >= 1 << 62:
+            raise Refusal(f"{where}: axis `{axis}`: write `range: [start, end]`, with the end excluded")
+        found = range(*values.range)
+    else:
+        found = [_text(value) for value in (values if isinstance(values, tuple) else (values,))]
+        if any("\0" in value for value in found):
+            raise Refusal(f"{where}: axis `{axis}` holds a NUL character; remove it")
+    if not found:
+        raise Refusal(f"{where}: axis `{axis}` has no values, so the row would vanish; give it one, or remove the row")
+    return found
+
+
+def _name(
+    entry: Entry, axes: Mapping[str, Sequence[str] | range], where: str, seen: dict[str, tuple[str, dict[str, str]]]
+) -> Iterator[tuple[str, dict[str, str]]]:
+    template = Template(entry.id.strip(), axes)
+    for combination in itertools.product(*(map(str, values) for values in axes.values())):
+        values = dict(zip(axes, combination, strict=True))
+        row_id = folder_name(template.fill(values))
+        if row_id in seen:
+            other, its = seen[row_id]
+            unused = [axis for axis in axes if its.get(axis) != values[axis] and f"{{{axis}}}" not in entry.id]
+            fix = f"add {{{unused[0]}}} to the `id`" if other == where and unused else "give each row its own `id`"
+            first = f"{its} and {values}" if other == where else f"this and {other.rpartition(': ')[2]}"
+            raise BadTemplate(f"duplicate ID `{row_id}`: {first} both get it; {fix}")
+        seen[row_id] = (where, values)
+        yield row_id, values
+
+
+def _expand(
+    entry: Entry,
+    axes: list[str],
+    combinations: list[tuple[str, dict[str, str]]],
+    row_ids: Collection[str],
+    calls: Mapping[str, Call],
+) -> Iterator[Row]:
+    names, in_commands = [*axes, "row_id"], [*axes, *RESERVED]
+    if entry.shell:
+        argv = [
+            *(Template(word, ()) for word in ("bash", "-o", "pipefail", "-c")),
+            Template(entry.shell, in_commands, shell=True),
+        ]
+    else:
+        words = split(entry.command) if isinstance(entry.command, str) else map(_text, entry.command)
+        argv = [Template(word, in_commands) for word in words]
+    if not argv:
+        raise BadTemplate("`command` is empty")
+    depends_on, needs = ([Template(text, names) for text in texts] for texts in (entry.depends_on, entry.needs))
+    texts = (entry.scene, entry.scores, entry.provider, entry.concurrency_group)
+    scene, scores, provider, group = (Template(text, names) if text else _EMPTY for text in texts)
+    implied = ["gpu"] if entry.resources.gpus and "gpu" not in entry.needs else []
+    resources = None if entry.resources == SMALLEST else entry.resources
+    if "gpu" in entry.needs and not entry.resources.gpus:
+        resources = replace(entry.resources, gpus=1)
+    for row_id, own in combinations:
+        values = {**own, "row_id": row_id}
+        producers = list(dict.fromkeys(folder_name(each.fill(values)) for each in depends_on)) if depends_on else []
+        called = provider.fill(values)
+        if called and called not in calls:
+            raise BadTemplate(
+                f"provider `{called}` is not defined; add it, with its `targets`, to `providers` "
+                f"in the manifest or the config ({suggest(called, calls)})"
+            )
+        yield Row(
+            id=row_id,
+            argv=tuple([word.fill(values, row_ids, producers) for word in argv]),
+            axes=own,
+            depends_on=tuple(producers),
+            needs=tuple([each.fill(values) for each in needs] + implied),
+            scene=scene.fill(values),
+            scores=scores.fill(values),
+            resources=resources,
+            timeout_s=entry.timeout_s,
+            expected_s=entry.expected_s,
+            provider=calls.get(called),
+            secrets=entry.secrets,
+            concurrency_group=group.fill(values),
+            optional=entry.optional,
+        )

@@ -1,0 +1,86 @@
+"""Turns a CSV or TSV sheet into the form of a YAML manifest."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from evalshard.errors import Refusal, closest
+from evalshard.manifest.forms import Entry, Resources
+
+RESOURCES = Resources.__struct_fields__
+KEYS = (*(key for key in Entry.__struct_fields__ if key not in ("matrix", "resources")), *RESOURCES)
+_LISTS = ("depends_on", "needs", "secrets")
+_HEADER_WITHIN = 50
+
+
+def key_of(title: str) -> str:
+    return re.sub(r"[\s-]+", "_", title.strip().lower())
+
+
+def read_table(data: bytes, path: Path, required: Collection[str]) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+    """The header, which is the first line with all `required` columns, and each later line that is not empty."""
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Refusal(f"{path}: not UTF-8 text (byte {error.start}); save it as CSV UTF-8") from None
+    csv.field_size_limit(1 << 22)
+    for delimiter in "\t,;" if path.suffix.lower() == ".tsv" else ",;\t":
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+        for header in islice(reader, _HEADER_WITHIN):
+            if {*required} <= {*map(key_of, header)}:
+                body = csv.reader(io.StringIO(text, newline=""), reader.dialect, strict=True)
+                return [title.strip() for title in header], _lines(body, reader.line_num, len(header), path)
+    return [], iter(())
+
+
+def _lines(reader: Any, header_line: int, width: int, path: Path) -> Iterator[tuple[int, list[str]]]:
+    try:
+        for raw in reader:
+            cells = [cell.strip() for cell in raw]
+            if any(cells[width:]) and reader.line_num > header_line:
+                raise Refusal(
+                    f"{path}: line {reader.line_num} has more cells than the header; "
+                    f"put a cell that holds `{reader.dialect.delimiter}` in double quotes"
+                )
+            if any(cells) and reader.line_num > header_line:
+                yield reader.line_num, cells[:width] + [""] * (width - len(cells))
+    except csv.Error as error:
+        raise Refusal(
+            f'{path}: line {reader.line_num}: {error}; a cell that starts with " must end with one, '
+            'and any " inside it is doubled'
+        ) from None
+
+
+def read_sheet(data: bytes, path: Path) -> tuple[dict[str, Any], list[str]]:
+    """The document, and where each of its rows stands."""
+    header, lines = read_table(data, path, ("id", "command"))
+    if not header:
+        header, lines = read_table(data, path, ("id", "shell"))
+    if not header:
+        raise Refusal(f"{path}: found no header with the columns `id` and `command` (or `shell`); add one")
+    columns = [key_of(title) if key_of(title) in KEYS else title for title in header]
+    for index, column in enumerate(columns):
+        if column and column in columns[:index]:
+            raise Refusal(f"{path}: the column `{column}` is given twice; keep one")
+        meant = column not in KEYS and closest(key_of(column), KEYS, 0.84)
+        if meant and meant not in columns and f"{{{column}}}".encode() not in data:
+            raise Refusal(f"{path}: the column `{column}` would be an axis; did you mean `{meant}`? If not, rename it")
+    rows, places = [], []
+    for number, cells in lines:
+        row: dict[str, Any] = {"matrix": {}}
+        for column, cell in zip(columns, cells, strict=True):
+            if not column and cell:
+                raise Refusal(f"{path}: line {number} has `{cell}` in a column with no title; give it one")
+            if column and (column not in KEYS or (column in ("scene", "provider") and cell)):
+                row["matrix"][column] = cell
+            if cell and column in RESOURCES:
+                row.setdefault("resources", {})[column] = cell
+            elif cell and column in KEYS:
+                row[column] = re.findall(r"""[^\s,;\[\]'"]+""", cell) if column in _LISTS else cell
+        rows.append(row)
+        places.append(f"line {number}")
+    return {"rows": rows}, places

@@ -1,0 +1,158 @@
+"""Placeholders in a manifest's text, and the splitting and quoting of commands."""
+
+import re
+import shlex
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from evalshard.errors import closest, suggest
+from evalshard.manifest.model import input_name
+from evalshard.worker import slots
+
+_NAME = r"[^\W\d][\w -]*"
+_TOKEN = re.compile(
+    rf"\{{\{{(?P<literal>{_NAME})\}}\}}"
+    rf"|\$\{{(?P<row>(?:[^{{}}:$]|\{{{_NAME}\}})+):(?P<file>(?:[^{{}}]|\{{{_NAME}\}})+)\}}"
+    rf"|(?<!\$)\{{(?P<name>{_NAME})\}}"
+)
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|\$\{[^}]*\}""", re.DOTALL)
+_OPERATOR = re.compile(r"\|\|?|>>?|&&|(?<!\S)[<&](?!\S)|;(?!\S)")
+_WORD = re.compile(r"[^ \t\r\n]+")
+_SHELL_SYNTAX = re.compile(r"""\\.|\$\(|<<<|<<-?[ \t]*(['"\\]?)(\w+)['"]?|(?<![^\s;])#|['"()\n]""", re.DOTALL)
+_UNFIT = re.compile(r"[^\w.+=@-]")
+
+
+class BadTemplate(Exception):
+    """The caller adds the file and the row."""
+
+
+class Field(NamedTuple):
+    name: str
+    context: str
+
+
+class Reference(NamedTuple):
+    row: "Template"
+    file: "Template"
+    context: str
+
+
+def folder_name(text: str) -> str:
+    return _UNFIT.sub("_", text)
+
+
+class Template:
+    """Text whose placeholders are found once, and then filled for each row of a matrix."""
+
+    def __init__(self, text: str, names: Collection[str], *, shell: bool = False) -> None:
+        if "\0" in text:
+            raise BadTemplate("a NUL character cannot be passed to a program; remove it")
+        self.parts: list[str | Field | Reference] = []
+        end = 0
+        for match in _TOKEN.finditer(text) if "{" in text else ():
+            self.parts.append(text[end : match.start()])
+            end = match.end()
+            context = _context(text, match.start()) if shell else slots.RAW
+            self.parts.append(_part(match, names, context))
+        self.parts.append(text[end:])
+        self.parts = [part for part in self.parts if part != ""]
+        texts = [part for part in self.parts if isinstance(part, str)]
+        self.fixed = "".join(texts) if len(texts) == len(self.parts) else None
+
+    def fill(self, values: Mapping[str, str], row_ids: Collection[str] = (), producers: list[str] | None = None) -> str:
+        """`producers` holds the row's declared dependencies, and gains those that the text refers to."""
+        if self.fixed is not None:
+            return self.fixed
+        filled = ""
+        for part in self.parts:
+            if isinstance(part, str):
+                filled += part
+            elif isinstance(part, Field):
+                filled += slots.quote(values[part.name], part.context)
+            else:
+                filled += _refer(part, values, row_ids, [] if producers is None else producers)
+        return filled
+
+
+def _part(match: re.Match[str], names: Collection[str], context: str) -> str | Field | Reference:
+    name = match["name"]
+    if match["literal"]:
+        return match[0][1:-1]
+    if not name:
+        inner = [each for each in names if each != "row_dir"]
+        return Reference(Template(match["row"], inner), Template(match["file"], inner), context)
+    if name in names:
+        return slots.slot(slots.ROW_DIR, context) if name == "row_dir" else Field(name, context)
+    if " " in name:
+        return match[0]
+    raise BadTemplate(f"unknown placeholder {{{name}}}; {suggest(name, names)} (write {{{{{name}}}}} for the text)")
+
+
+def _refer(part: Reference, values: Mapping[str, str], row_ids: Collection[str], producers: list[str]) -> str:
+    typed, file = part.row.fill(values), part.file.fill(values)
+    producer = folder_name(typed)
+    if producer in row_ids and file[0] not in "-=?+":
+        if file.startswith("/") or ".." in file.split("/"):
+            raise BadTemplate(f"{input_name(typed, file)} must name a file inside the folder of row {producer}")
+        if producer not in producers:
+            producers.append(producer)
+        return slots.slot(input_name(producer, file), part.context)
+    # Shell and Hydra expressions look alike and pass through, but not a near miss or a file name.
+    named_file = re.fullmatch(r"\w[\w./-]*\.[A-Za-z]\w*", file) and "." not in typed
+    if file[0].isalpha() and (named_file or closest(producer, producers, 0.65)):
+        raise BadTemplate(f"{input_name(typed, file)} names no row; {suggest(producer, row_ids)}")
+    safe = {name: slots.quote(value, part.context) for name, value in values.items()}
+    return input_name(part.row.fill(safe), part.file.fill(safe))
+
+
+def split(command: str) -> list[str]:
+    """Split by shell quoting rules, refusing operators that only a shell would act on."""
+    quoted = "'" in command or '"' in command or "\\" in command
+    operator = _OPERATOR.search(_QUOTED.sub("x", command))
+    if operator:
+        raise BadTemplate(
+            f"no shell sees `command`, so `{operator[0]}` would reach the program as text; "
+            "use `shell` instead of `command`, or quote it"
+        )
+    try:
+        return (
+            shlex.split(command.replace("\\\n", "") if "'" not in command else command)
+            if quoted
+            else _WORD.findall(command)
+        )
+    except ValueError as error:
+        raise BadTemplate(
+            f"`command` cannot be split ({str(error).lower()}); close the quote, or give a list"
+        ) from None
+
+
+def _context(script: str, position: int) -> str:
+    """Which kind of quotes are open at this position of a bash script."""
+    stack, heredoc, index = [slots.BARE], None, 0
+    while match := _SHELL_SYNTAX.search(script, index, position):
+        token, index, inside = match[0], match.end(), stack[-1]
+        if inside == slots.SINGLE:
+            index = match.start() + 1
+            if token[0] == "'":
+                stack.pop()
+        elif token == "$(" or (token == "(" and inside == slots.BARE):
+            stack.append(slots.BARE)
+        elif inside == slots.DOUBLE:
+            if token == '"':
+                stack.pop()
+            elif match[2]:
+                index = match.start() + 2
+        elif token in ("'", '"'):
+            stack.append(token)
+        elif token == ")" and len(stack) > 1:
+            stack.pop()
+        elif token == "#":
+            index = (script + "\n").index("\n", index)
+        elif match[2]:
+            heredoc = match
+        elif token == "\n" and heredoc:
+            closing = re.compile(rf"^\t*{heredoc[2]}$", re.MULTILINE).search(script, index)
+            if not closing or closing.start() > position:
+                return slots.RAW if heredoc[1] else slots.HEREDOC
+            heredoc, index = None, closing.end()
+    return stack[-1]

@@ -1,0 +1,101 @@
+"""The site: where to run."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from evalshard import documents, files
+from evalshard.backends import POOL_TYPES, pool_type
+from evalshard.backends.pool import Pool
+from evalshard.documents import Checked, about
+from evalshard.errors import Refusal, suggest
+from evalshard.layout import Layout
+from evalshard.worker.credentials import credentials
+
+_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+_UNSET = object()
+
+
+class SiteFile(Checked, frozen=True, kw_only=True):
+    """Where to run: profiles/<name>/site.yaml, or the file given with --evalshard-site."""
+
+    pools: Annotated[dict[str, Any], about("Pools by name. A row goes to the first that can take it.", min_length=1)]
+
+
+class Site(SiteFile, frozen=True, kw_only=True):
+    pools: dict[str, Pool]
+    # For each pool, the variables that it refers to and that have no value.
+    unset: dict[str, tuple[str, ...]] = {}
+
+
+def load_site(path: Path, environ: Mapping[str, str] = os.environ) -> Site:
+    """Read a site file, with `<stem>.local.yaml` beside it (which git ignores) laid over it."""
+    raw = documents.load(path)
+    private = path.with_suffix(f".local{path.suffix}")
+    if private.exists():
+        raw = _overlay(raw, documents.load(private))
+    head = documents.convert(raw, SiteFile, str(path))
+    pools, unset = {}, {}
+    for name, settings in head.pools.items():
+        missing: list[str] = []
+        pools[name] = parse_pool(name, expand(settings, environ, missing, f"{path}: pool {name}"), path)
+        if missing:
+            unset[name] = tuple(dict.fromkeys(missing))
+    values: dict[str, Any] = msgspec.structs.asdict(head) | {"pools": pools, "unset": unset}
+    return Site(**values)
+
+
+def parse_pool(name: str, settings: Any, path: Path) -> Pool:
+    where = f"{path}: pool {name}"
+    backend = settings.get("backend") if isinstance(settings, dict) else None
+    if not isinstance(backend, str) or backend not in POOL_TYPES:
+        raise Refusal(f"{where}: needs a known `backend`; {suggest(str(backend), POOL_TYPES)}")
+    return documents.convert(settings, pool_type(backend), where)
+
+
+def expand(value: Any, environ: Mapping[str, str], missing: list[str], where: str) -> Any:
+    """Fill in `${NAME}` and `${NAME:-default}`; `$${NAME}` stays for a shell. A value that lacks one is left out."""
+    if isinstance(value, dict):
+        pairs = ((key, expand(item, environ, missing, where)) for key, item in value.items())
+        return {key: item for key, item in pairs if item is not _UNSET}
+    if isinstance(value, list):
+        return [item for each in value if (item := expand(each, environ, missing, where)) is not _UNSET]
+    if not isinstance(value, str):
+        return value
+    before = len(missing)
+
+    def fill(match: re.Match[str]) -> str:
+        escaped, name, default = match.groups()
+        if escaped:
+            return match[0][1:]
+        if credentials({name: environ.get(name, "")}):
+            raise Refusal(
+                f"{where}: ${{{name}}} would put a credential into a spec; declare it under `secrets` instead"
+            )
+        if not environ.get(name) and default is None:
+            missing.append(name)
+        return environ.get(name) or default or ""
+
+    filled = _VARIABLE.sub(fill, value)
+    return filled if len(missing) == before else _UNSET
+
+
+def _overlay(base: Any, top: Any) -> Any:
+    if isinstance(base, dict) and isinstance(top, dict):
+        return base | {key: _overlay(base.get(key), value) for key, value in top.items()}
+    return top
+
+
+def save_site(layout: Layout, site: Site) -> None:
+    """Keep the values for `stop` and `status`, which may run in another shell. Only the owner may read them."""
+    files.write(layout.site, files.pretty(site), durable=True, mode=0o600)
+
+
+def saved_site(layout: Layout) -> Site:
+    raw = files.read(layout.site, dict[str, Any])
+    pools = {name: parse_pool(name, settings, layout.site) for name, settings in raw["pools"].items()}
+    return msgspec.structs.replace(msgspec.convert(raw | {"pools": {}}, Site), pools=pools)
