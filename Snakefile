@@ -1,0 +1,30 @@
+import os
+import sys
+
+from snakemake.utils import min_version
+
+min_version("9.27")
+
+from evalshard.smk import DEFAULT_CONFIG, Session
+
+if os.path.exists(DEFAULT_CONFIG):
+
+    configfile: DEFAULT_CONFIG
+
+
+# Validates the config, the site and the manifest, and plans or reopens the run.
+session = Session(workflow, config)
+layout = session.layout
+
+
+include: "rules/common.smk"
+include: "rules/shards.smk"
+include: "rules/report.smk"
+
+
+# An include sets no default target.
+workflow.default_target = "give_verdict"
+
+
+onstart:
+    session.start()

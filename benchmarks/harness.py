@@ -1,0 +1,79 @@
+"""Runs contenders on the same work, alternating, and reports medians and ratios."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+REPOSITORY = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+ENVIRON = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
+
+# Gets an empty folder, prepares what it needs there, and returns the seconds of the part that counts.
+Contender = Callable[[Path], float]
+
+
+def timed(argv: Sequence[str | Path], folder: Path, env: Mapping[str, str] = {}, code: int = 0) -> float:
+    """Wall time of a whole command, which must end with `code`."""
+    began = time.perf_counter()
+    done = subprocess.run(argv, cwd=folder, env=ENVIRON | dict(env), capture_output=True, stdin=subprocess.DEVNULL)
+    elapsed = time.perf_counter() - began
+    if done.returncode != code:
+        raise RuntimeError(f"{argv} exited {done.returncode}:\n{(done.stdout + done.stderr).decode()[-3000:]}")
+    return elapsed
+
+
+def project(folder: Path, *rows: dict[str, Any], **more: Any) -> Path:
+    """An `evalshard init` project with these rows."""
+    timed([BIN / "evalshard", "init", "."], folder)
+    (folder / "evals.yaml").write_text(yaml.dump({**more, "rows": list(rows)}, Dumper=yaml.CSafeDumper))
+    return folder
+
+
+def snakemake(folder: Path, *arguments: str, profile: str = "local", env: Mapping[str, str] = {}) -> float:
+    return timed([BIN / "snakemake", "--profile", f"profiles/{profile}", *arguments], folder, env)
+
+
+def peers(*requirements: str) -> Path:
+    """The bin folder of an environment with these packages and compiled bytecode, kept between runs."""
+    home = REPOSITORY / ".venv" / "peers" / "_".join(each.split("=")[0] for each in requirements)
+    if not (home / "ready").exists():
+        subprocess.run([BIN / "uv", "venv", "-q", "--clear", "--python", sys.executable, home], check=True)
+        install = ["pip", "install", "-q", "--compile-bytecode", "--python", home / "bin/python", *requirements]
+        subprocess.run([BIN / "uv", *install], check=True)
+        (home / "ready").touch()
+    return home / "bin"
+
+
+@dataclass
+class Bench:
+    repeats: int
+
+    def compare(
+        self, work: str, contenders: Mapping[str, Contender], repeats: int = 0, parent: Path | None = None
+    ) -> None:
+        """Ratios are to the first contender. Folders are made under `parent`."""
+        times: dict[str, list[float]] = {name: [] for name in contenders}
+        for _ in range(min(self.repeats, repeats or self.repeats)):
+            for name, contender in contenders.items():
+                folder = Path(tempfile.mkdtemp(prefix="bench-", dir=parent))
+                os.sync()  # So that nobody pays for writing back the files of the one before.
+                times[name].append(contender(folder))
+                shutil.rmtree(folder)
+        first = statistics.median(next(iter(times.values())))
+        for name, values in times.items():
+            median = statistics.median(values)
+            spread = f"{min(values):.2f} to {max(values):.2f}, n={len(values)}"
+            self.note(work, name, f"{median:.2f} s ({spread})", f"{median / first:.2f}x")
+
+    def note(self, work: str, what: str, value: str, ratio: str = "") -> None:
+        print(f"| {work} | {what} | {value} | {ratio} |", flush=True)

@@ -1,0 +1,3 @@
+from evalshard.cli import main
+
+main()

@@ -1,0 +1,185 @@
+"""The interface between the lifecycle and a backend. A backend knows neither retries nor the ledger.
+
+One thread calls a backend at a time. Any method that contacts something may raise `Unreachable`, which changes
+nothing: the lifecycle asks again later. Give every call a time limit.
+"""
+
+import io
+import os
+import zipfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from evalshard import worker
+from evalshard.layout import Layout
+from evalshard.manifest.model import Row
+from evalshard.records import FailureClass, Plan, Spec
+from evalshard.worker import evidence
+
+Phase = Literal["queued", "running", "ended", "unknown"]
+# Why a task ended before its rows did. Empty counts as infrastructure; "cancelled" was someone else's doing and is not
+# sent again; "timeout" is the task's wall time; "blocked" means it can never start, as with an image that is missing.
+Cause = Literal["", "preemption", "infrastructure", "timeout", "cancelled", "blocked"]
+_BOOT = "import sys; sys.path.append(sys.argv[1]); from worker.supervisor import main; main(sys.argv[2])"
+
+
+class Unreachable(Exception):
+    """No answer, which is not an answer."""
+
+
+@dataclass(frozen=True)
+class Context:
+    name: str
+    layout: Layout
+    plan: Plan
+    # Asks the lifecycle to poll now. Safe from any thread.
+    wake: Callable[[], None]
+
+
+@dataclass(eq=False)
+class Task:
+    """One attempt of a shard. `row` stands for all its rows, which agree in everything but command and timeout."""
+
+    name: str
+    shard_id: str
+    attempt: int
+    row: Row
+    spec: Spec
+    # On the submitting machine: the saved spec, the saved output of `render`, and the attempt's folder.
+    spec_path: Path
+    rendered_path: Path
+    folder: Path
+    task_id: str = ""
+
+
+@dataclass(frozen=True)
+class Submitted:
+    task_id: str
+
+
+@dataclass(frozen=True)
+class Later:
+    """Certainly not accepted, but it may be: a submit limit, a busy controller."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The rows are blocked, and looked at again on resume. `whole_pool` blocks the pool's unsent rows too."""
+
+    reason: str
+    failure_class: FailureClass = ""
+    whole_pool: bool = False
+
+
+@dataclass(frozen=True)
+class Unsure:
+    """From `submit`: the task may exist, so look for it. From `find`: only a person can tell; never send it again."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Status:
+    """`ended` promises that no process of the task is left, and that the backend will not start it again."""
+
+    phase: Phase
+    # For people: why it waits, or how it ended.
+    reason: str = ""
+    cause: Cause = ""
+    exit_code: int | None = None
+    # The task still exists but will do no good (requeued, or never able to start). It is stopped, with this `cause`.
+    must_stop: bool = False
+
+
+@dataclass(frozen=True)
+class Preflight:
+    # Goes into plan.json, so no credentials and no endpoints. An "image_digest" here is frozen with the run.
+    evidence: dict[str, Any] = field(default_factory=dict)
+    # By row ID.
+    refused: dict[str, Refused] = field(default_factory=dict)
+
+
+class Backend(ABC):
+    suffix = ".yaml"
+    # Polls start at the first interval after a submission or a change, and back off to the second.
+    poll_s = (1.0, 40.0)
+    # How long files may take to show up after their task has ended.
+    latency_s = 0.0
+    # The most tasks that one call of `submit` is given.
+    batch = 1000
+    # Whether a running worker sees files that the driver writes into its folder, and may be granted more lanes.
+    widens = False
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def labels(self) -> dict[str, str]:
+        """Readable workspace and resource labels for receipts."""
+        return {}
+
+    def preflight(self, rows: Sequence[Row]) -> Preflight:
+        """Called before the first submission of each driver, with one row for each shard that is still to be sent."""
+        return Preflight()
+
+    def adapt(self, spec: Spec, row: Row) -> Spec:
+        """Set the wall time, or paths as the worker will see them; they arrive as absolute local paths."""
+        return spec
+
+    @abstractmethod
+    def render(self, task: Task) -> str:
+        """What `submit` would send. Contacts nothing and writes nothing, and holds no secret's value."""
+
+    @abstractmethod
+    def submit(self, tasks: Sequence[Task]) -> Iterable[tuple[Task, Submitted | Later | Refused | Unsure]]:
+        """Yield each answer as soon as it is known. A task left without one is looked for with `find`."""
+
+    @abstractmethod
+    def find(self, tasks: Sequence[Task]) -> Mapping[str, Submitted | Unsure]:
+        """Look for tasks whose ID was lost, by name. One that is left out is certainly neither queued nor running."""
+
+    @abstractmethod
+    def poll(self, tasks: Sequence[Task]) -> Mapping[str, Status]:
+        """The status of each task, by name, in a number of queries that does not grow with the tasks."""
+
+    @abstractmethod
+    def stop(self, tasks: Sequence[Task]) -> None:
+        """Ask tasks to end. Called again until `poll` says that they have."""
+
+    def logs(self, task: Task) -> str:
+        """Output that only the scheduler has. Saved before a stop, and when a task ends without finishing."""
+        return ""
+
+    def heartbeat(self, task: Task) -> object:
+        """Any value that changes while the worker lives. Only change counts, so clocks need not agree."""
+        try:
+            with (task.folder / evidence.HEARTBEAT).open() as file:  # Opening makes NFS look again.
+                return os.fstat(file.fileno()).st_mtime_ns
+        except OSError:
+            return None
+
+    def fetch(self, task: Task) -> None:  # noqa: B027
+        """Bring an ended task's files into `task.folder`, the marker last. A shared disk needs nothing."""
+
+    def release(self, task: Task) -> None:  # noqa: B027
+        """Remove what a task needed only while it ran, just before it is recorded as collected. May be repeated."""
+
+
+def worker_argv(python: str, code: str, spec_path: str) -> list[str]:
+    """`code` is a folder or zip file that holds the `worker` package."""
+    return [python, "-I", "-S", "-c", _BOOT, code, spec_path]
+
+
+@cache
+def worker_zip() -> bytes:
+    """The worker, for nodes where evalshard is not installed. The same code gives the same bytes."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in sorted(Path(worker.__file__).parent.glob("*.py")):
+            archive.writestr(zipfile.ZipInfo(f"worker/{path.name}"), path.read_bytes(), zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()

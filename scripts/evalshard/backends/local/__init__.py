@@ -1,0 +1,1 @@
+"""Runs tasks as detached processes on this machine."""

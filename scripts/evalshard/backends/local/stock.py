@@ -1,0 +1,31 @@
+"""The pool of a run under one of Snakemake's own executors, where each job runs its worker where it stands."""
+
+from typing import ClassVar
+
+from evalshard.backends.base import Backend, Context
+from evalshard.backends.local.backend import LocalBackend
+from evalshard.backends.pool import Claim, Pool
+from evalshard.manifest.model import Row
+
+
+class StockPool(Pool, frozen=True, kw_only=True):
+    """Not for site files. `counts_as` is the executor's name."""
+
+    TASK_COST_S: ClassVar[float] = 2.0
+
+    @property
+    def is_local(self) -> bool:
+        return self.counts_as == "local"
+
+    def cannot_hold(self, row: Row) -> str:
+        return "runs a row on one node; use a profile of evalshard's own" if row.size.nodes > 1 else ""
+
+    def claims(self, name: str, row: Row) -> list[Claim]:
+        # Nothing hands out devices here, so local GPU rows take turns.
+        shared = [row.concurrency_group and f"group:{row.concurrency_group}", row.size.gpus and "local GPUs"]
+        return [Claim(key, 1, 1) for key in shared if self.is_local and isinstance(key, str) and key]
+
+    def connect(self, context: Context) -> Backend:
+        backend = LocalBackend(context)
+        backend.widens = False
+        return backend

@@ -1,0 +1,48 @@
+"""`evalshard`, the companion to `snakemake`. Only the chosen command's module is imported, so it starts quickly."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from evalshard.errors import shown
+
+# Each is a module here with `arguments(parser)` and `main(args) -> exit code`.
+COMMANDS = {
+    "init": "make a project that runs as it is",
+    "status": "show where a run stands, live or finished",
+    "logs": "print a row's output",
+    "check": "verify all evidence again",
+    "retry": "record a new attempt for rows that did not pass",
+    "stop": "stop a run's driver and its live tasks",
+    "adopt": "record the task ID of a submission whose reply was lost",
+    "compare": "compare the scores of two runs",
+    "export": "send a run to MLflow, or write JUnit XML",
+    "sweep": "show every job on every configured cluster",
+    "preflight": "check a staged run's machine, data and pools without running a row",
+    "approve": "agree to a formal run's plan and envelope",
+    "runbook": "print the commands for a rented machine's next phase",
+    "publish": "audit a run and add it to the curated results",
+    "run-shard": "run one shard here; the workflow calls this under a stock executor",
+}
+# Keeps a refusal apart from the 1 of a failed row or a regression.
+REFUSED = 2
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="evalshard",
+        description="Look at, verify and steer runs.",
+        epilog="To run or resume: snakemake --profile profiles/local --config manifest=evals.yaml",
+    )
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, purpose in COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+        if words[:1] == [name]:
+            module = import_module(f"{__name__}.{name.replace('-', '_')}")
+            module.arguments(command)
+            command.set_defaults(main=module.main)
+    args = parser.parse_args(words or ["--help"])
+    with shown(REFUSED):
+        sys.exit(args.main(args))

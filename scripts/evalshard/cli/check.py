@@ -1,0 +1,30 @@
+"""evalshard check"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from evalshard import files
+from evalshard.collect import EXIT_CODES, check
+from evalshard.errors import plain
+from evalshard.report import summary
+from evalshard.run import Damaged, Run
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 all passed, 1 a required row failed, 2 blocked or incomplete, 3 evidence rejected."
+    parser.add_argument("run", metavar="RUN", type=Path)
+    parser.add_argument("--json", action="store_true", help="print the collection")
+
+
+def main(args: Namespace) -> int:
+    try:
+        collected = check(Run.open(args.run))
+    except Damaged as error:
+        print(plain(f"{summary.VERDICTS['rejected']}: {error}"))
+        return EXIT_CODES["rejected"]
+    print(
+        files.encode(collected.collection).decode()
+        if args.json
+        else plain("\n".join(summary.terminal_lines(collected)))
+    )
+    return EXIT_CODES[collected.collection.verdict]

@@ -1,0 +1,45 @@
+"""evalshard init"""
+
+import shlex
+import shutil
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from evalshard import workflow_file
+from evalshard.errors import Refusal, some
+
+STARTER = Path(__file__).parents[1] / "starter"
+IGNORED = (".snakemake/", "site.local.yaml")
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "folder", metavar="DIR", type=Path, nargs="?", default=Path(), help="new, or a project of yours"
+    )
+
+
+def main(args: Namespace) -> int:
+    sources = {
+        args.folder / prefix / path.relative_to(base): path
+        for base, prefix in ((STARTER, ""), (workflow_file("profiles"), "profiles"))
+        for path in sorted(base.rglob("*"))
+        if path.is_file() and path.suffix != ".pyc" and path.name not in IGNORED
+    }
+    if taken := [
+        str(target)
+        for target, source in sources.items()
+        if target.exists() and target.read_bytes() != source.read_bytes()
+    ]:
+        raise Refusal(f"init would overwrite {some(taken)}; move them aside, or give an empty folder")
+    for target, source in sources.items():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+    with (args.folder / ".gitignore").open("a+") as ignore:
+        ignore.seek(0)
+        present = ignore.read()
+        ignore.write(
+            "\n" * (present[-1:] not in ("", "\n")) + "".join(f"{line}\n" for line in IGNORED if line not in present)
+        )
+    print(f"Made a project in {args.folder}. Run it, then put your own commands in evals.yaml:")
+    print(f"  cd {shlex.quote(str(args.folder))} && snakemake --profile profiles/local")
+    return 0

@@ -1,0 +1,50 @@
+"""evalshard logs"""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from evalshard import files
+from evalshard.errors import Refusal, plain, say, suggest
+from evalshard.run import Run
+from evalshard.worker.evidence import LOGS
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", type=Path)
+    parser.add_argument("row", metavar="ROW")
+    parser.add_argument(
+        "--attempt", type=int, metavar="N", help="an earlier attempt; by default the accepted or the last"
+    )
+    parser.add_argument("--tail", type=int, metavar="LINES", help="only the end of each log")
+
+
+def main(args: Namespace) -> int:
+    run = Run.open(args.run)
+    if args.row not in run.rows:
+        raise Refusal(f"{args.run} has no selected row {args.row}; {suggest(args.row, run.rows)}")
+    shard_id, ruling = run.shard_of.get(args.row, ""), run.history.rulings.get(args.row)
+    attempts = [each for each in run.history.attempts.get(shard_id, ()) if args.row in each.pending.row_ids]
+    if args.attempt and args.attempt not in [each.number for each in attempts]:
+        raise Refusal(f"row {args.row} was not in attempt {args.attempt}")
+    folder = run.layout.attempt_rows(shard_id, args.attempt) / args.row if args.attempt else run.row_dir(args.row)
+    paths = [folder / name for name in LOGS] if folder and folder.is_dir() else []
+    paths = paths or [run.layout.task_log(*each.key) for each in attempts[-1:]]
+    for path in filter(Path.exists, paths):
+        say(f"==> {path} <==")
+        if args.tail:
+            print(plain(files.tail(path, args.tail, args.tail << 12)), flush=True)
+        else:
+            _copy(path)
+    if ruling or not paths:
+        say(f"{args.row} {ruling.outcome}: {ruling.detail}" if ruling else f"{args.row} has not started")
+    return 0
+
+
+def _copy(path: Path) -> None:
+    """A pipe gets the exact bytes; a terminal gets nothing that it would obey."""
+    with path.open("rb") as log:
+        while chunk := log.readline(1 << 20):
+            shown = plain(chunk.decode(errors="replace").replace("\r", "\n")).encode() if sys.stdout.isatty() else chunk
+            sys.stdout.buffer.write(shown)
+    sys.stdout.buffer.flush()

@@ -1,0 +1,27 @@
+"""evalshard retry"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from evalshard.errors import Refusal, count, some
+from evalshard.reopen import retry
+from evalshard.run import Run, take_lock
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", type=Path)
+    parser.add_argument("rows", metavar="ROW", nargs="*", help="IDs or globs; by default every row that did not pass")
+    parser.add_argument("--reason", metavar="TEXT", required=True, help="kept in the ledger and shown in the report")
+
+
+def main(args: Namespace) -> int:
+    if not args.reason.strip():
+        raise Refusal("--reason must say why")
+    run = Run.open(args.run)
+    take_lock(run.layout)
+    run.ledger.refresh()
+    row_ids = retry(run, args.rows, run.mask.whole(args.reason.encode(errors="replace")).decode())
+    print(f"The next snakemake command runs {count(len(row_ids), 'row')} again: {some(row_ids)}")
+    if marked := [row_id for row_id in row_ids if row_id in run.retried]:
+        print(f"The thing under test had failed in {some(marked)}, so this run will not count as a complete baseline.")
+    return 0

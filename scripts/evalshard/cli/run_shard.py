@@ -1,0 +1,57 @@
+"""evalshard run-shard"""
+
+import queue
+import signal
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from evalshard import assets, files
+from evalshard.config import Config
+from evalshard.errors import Refusal, say, suggest
+from evalshard.lifecycle import Lifecycle
+from evalshard.lifecycle.readiness import asset_obstacle
+from evalshard.run import Run
+from evalshard.site import Site, saved_site
+
+STOP_WAIT_S = 15.0
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", type=Path)
+    parser.add_argument("shard", metavar="SHARD")
+
+
+def main(args: Namespace) -> int:
+    run = Run.open(args.run)
+    if args.shard not in run.shards:
+        raise Refusal(f"{args.run} has no shard {args.shard}; {suggest(args.shard, run.shards)}")
+    shard, lock = run.shards[args.shard], run.layout.shard_lock(args.shard)
+    lock.parent.mkdir(exist_ok=True)
+    if files.try_lock(lock) is None:
+        raise Refusal(f"shard {args.shard} of {args.run} is being run by another process")
+    pool = saved_site(run.layout).pools.get(shard.pool)
+    if not pool or pool.backend != "stock":
+        raise Refusal(f"shard {args.shard} is placed on pool {shard.pool}; run it with that pool's profile")
+    _, faults = assets.freeze(run.plan.assets, Path(run.plan.code.workdir), run.plan.assets)
+    config = Config(manifest=run.plan.manifest_name, secrets=run.plan.secrets)
+    site, obstacles = Site(pools={shard.pool: pool}), [asset_obstacle(run, faults)]
+    lifecycle = Lifecycle(run, config, site, shards=[shard], obstacles=obstacles, retries=0)
+    endings: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: endings.put(Refusal(f"shard {shard.shard_id} was interrupted")))
+    lifecycle.offer({shard.shard_id: lambda: endings.put(None)})
+    lifecycle.serve(endings.put)
+    halts = run.history.halts
+    while run.history.halts == halts:
+        try:
+            ending = endings.get(timeout=1)
+        except queue.Empty:
+            run.ledger.refresh()
+            continue
+        if ending is None:
+            return 0
+        break
+    else:
+        ending = Refusal(f"shard {shard.shard_id} was stopped")
+    say(lifecycle.halt(lambda _: True, STOP_WAIT_S))
+    raise ending

@@ -1,0 +1,34 @@
+"""evalshard stop"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from evalshard import files
+from evalshard.config import Config
+from evalshard.errors import explain, say
+from evalshard.lifecycle import Lifecycle
+from evalshard.records import Receipt
+from evalshard.run import Run, take_lock
+from evalshard.site import saved_site
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", type=Path)
+    parser.add_argument("--wait", type=float, default=90, metavar="SECONDS", help="how long tasks get to end (90)")
+
+
+def main(args: Namespace) -> int:
+    run = Run.open(args.run)
+    if files.is_locked(run.layout.lock):
+        # Through the ledger, because the driver may be on another login node.
+        run.ledger.append(Receipt(event="halt"), durable=True)
+    take_lock(run.layout, args.wait)
+    run.ledger.refresh()
+    shards = [shard for shard in run.plan.shards if run.history.live(shard.shard_id)]
+    if not shards:
+        print(f"No task of {args.run} is running. The same snakemake command carries on.")
+        return 0
+    lifecycle = Lifecycle(run, Config(manifest=run.plan.manifest_name), saved_site(run.layout), shards=shards)
+    outcome = lifecycle.stop_all(lambda error: say(f"evalshard: {explain(error)}"), args.wait)
+    print(f"{outcome[0].upper()}{outcome[1:]}. The same snakemake command carries on.")
+    return 0 if lifecycle.is_idle else 1

@@ -1,0 +1,189 @@
+"""One command's way through a run: open or draft it, start it, and conclude it. Knows nothing of Snakemake."""
+
+import os
+import shlex
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from evalshard import assets, documents, freeze, plan, preview, reopen, report, resume, reuse
+from evalshard.audit import Audit
+from evalshard.collect import Collected, collect
+from evalshard.display import Display
+from evalshard.errors import Refusal, explain, say
+from evalshard.freeze import Request
+from evalshard.layout import Layout
+from evalshard.lifecycle import Lifecycle
+from evalshard.lifecycle.readiness import Obstacle, asset_obstacle
+from evalshard.manifest import read_manifest
+from evalshard.manifest.model import Manifest
+from evalshard.report import summary
+from evalshard.run import Run, take_lock
+from evalshard.site import save_site
+
+STOP_WAIT_S = 15.0
+
+
+def locate(request: Request) -> tuple[Path, bytes | None, Manifest | None]:
+    """The run root; the manifest's bytes, unless it is that run's own report; and the manifest, if it was read."""
+    config = request.config
+    path = Path(config.manifest).expanduser()
+    root = Path(config.run_root).expanduser() if config.run_root else None
+    home = Layout(path.parent)
+    if path.name == home.merged.name and home.plan.exists():
+        if root is None or root.resolve() == home.root.resolve():
+            return home.root, None, None
+        path = home.manifest(Run.open(home.root).plan.manifest_name)
+    data = documents.read_bytes(path)
+    # Only a Roboclaws manifest names its own root, so any other is not read again on a resume.
+    manifest = read_manifest(path, data, config.providers) if root is None and b'"output_dir"' in data else None
+    if manifest and manifest.kind == "roboclaws":
+        root = Path(manifest.document["output_dir"])
+    root = root or Path("runs", path.stem)
+    if not Layout(root).plan.exists() and not Layout(root).attempts.exists():
+        manifest = manifest or read_manifest(path, data, config.providers)
+    return root, data, manifest
+
+
+class Driver:
+    def __init__(self, request: Request, *, dry_run: bool = False) -> None:
+        """Writes nothing for a new run. For an existing one, unless dry, takes its lock and reopens what is open."""
+        self.request = request
+        self.lifecycle: Lifecycle | None = None
+        self.display: Display | None = None
+        self.obstacles: list[Obstacle] = []
+        self._draft: freeze.Draft | None = None
+        self._audit: tuple[str, Audit] | None = None
+        self._started = False
+        self._ending = threading.Lock()
+        root, data, manifest = locate(request)
+        layout = Layout(root)
+        if manifest and not layout.plan.exists() and not layout.attempts.exists():
+            self._draft = freeze.draft(request, manifest, root)
+            self.run = self._draft.run
+            return
+        if not dry_run:
+            take_lock(layout)
+        self.run = run = Run.open(root)
+        resume.require_same(run, request, data)
+        replanned, self._changes = resume.replan(run, request), resume.changes(run, request)
+        for change in self._changes:
+            say(change.reason)
+        if dry_run:
+            run.use(replanned)
+            return
+        found = reopen.restore(run)
+        self._audit = (run.ledger.chain, found)
+        if replanned != run.plan:
+            run.save(replanned)
+        reopen.reconcile(run, found)
+
+    def preview(self) -> list[str]:
+        run = self.run
+        finished = [f"resuming {run.layout.root}: {len(run.history.source):,} rows have a result"] * (not self._draft)
+        shown = preview.rendered_lines(run, self.request.config, self.request.site)
+        return [*finished, *shown, *preview.shard_lines(run), *preview.placement_lines(run, self.request.site)]
+
+    def start(self) -> None:
+        """Freeze a new run, and get it or a resumed one ready for its shards."""
+        if self._started:
+            return
+        self._started = True
+        run, request = self.run, self.request
+        plan.account(run.plan, run.rows)
+        if self._draft:
+            freeze.claim_root(run.layout)
+            take_lock(run.layout)
+            freeze.freeze(request, self._draft)
+        unfinished = any(shard_id not in run.history.published for shard_id in run.shards)
+        if unfinished or self._draft:
+            save_site(run.layout, request.site)
+            frozen, faults = assets.freeze(run.plan.assets, request.workdir, run.plan.assets)
+            self.obstacles += [asset_obstacle(run, faults)] if faults else []
+            told = {receipt.reason for receipt in run.history.changes[-2:] if receipt.state == "code"}
+            if news := [] if self._draft else [change for change in self._changes if change.reason not in told]:
+                run.ledger.append(*news)
+            pools = run.plan.pools | {
+                name: each for name, each in freeze.pool_records(request.site).items() if not each.image
+            }
+            run.save(replace(run.plan, state="running", assets=frozen, pools=pools))
+            reuse.take_over(run, request.config)
+        self._draft = None
+        reopen.publish_unplaced(run)
+        for line in preview.placement_lines(run, request.site):
+            say(line)
+
+    def offer(self, jobs: Mapping[str, Callable[[], None]]) -> None:
+        """Run these shards through the lifecycle, which starts with the first of them."""
+        if self.lifecycle is None:
+            self.start()
+            self.display = Display(self.run, lambda: self.interrupt(signal.SIGTERM))
+            request = self.request
+            self.lifecycle = Lifecycle(
+                self.run, request.config, request.site, obstacles=self.obstacles, tell=self.display.tell
+            )
+            self.lifecycle.serve(self._fail)
+        self.lifecycle.offer(jobs)
+
+    def catch_signals(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            # In a thread, because the interrupted code may hold a lock that stopping needs.
+            signal.signal(number, lambda number, _: threading.Thread(target=self.interrupt, args=(number,)).start())
+
+    def interrupt(self, number: int) -> None:
+        """Stop local tasks, leave remote ones running, and end this process, as a kill at any moment may."""
+        if not self._ending.acquire(blocking=False):
+            return
+        pools = self.request.site.pools
+        try:
+            if self.display:
+                self.display.close()
+            outcome = (
+                self.lifecycle.halt(lambda name: pools[name].is_local, STOP_WAIT_S)
+                if self.lifecycle
+                else "no task was running"
+            )
+            stop = shlex.join(["evalshard", "stop", str(self.run.layout.root)])
+            remote = f" To end remote tasks too: {stop}" if not all(pool.is_local for pool in pools.values()) else ""
+            say(f"Interrupted: {outcome}.{remote}")
+            say(f"To resume:\n  {command_line()}")
+        finally:
+            os._exit(128 + number)
+
+    def _fail(self, error: Exception) -> None:
+        try:
+            if self.display:
+                self.display.close()
+            if not isinstance(error, Refusal | OSError):
+                traceback.print_exception(error)
+            say(f"evalshard: {explain(error)}")
+            say(f"Tasks keep running, and no evidence is lost. To resume:\n  {command_line()}")
+        finally:
+            os._exit(1)
+
+    def conclude(self) -> Collected:
+        """Verify everything once more, and write the reports."""
+        self.start()
+        if self.display:
+            self.display.close()
+        return conclude(self.run, self._audit)
+
+
+def conclude(run: Run, earlier: tuple[str, Audit] | None = None) -> Collected:
+    """An `earlier` audit stands if the ledger has not grown since."""
+    run.ledger.refresh()
+    collected = collect(run, earlier[1] if earlier and earlier[0] == run.ledger.chain else reopen.restore(run))
+    report.write(collected)
+    for line in summary.terminal_lines(collected):
+        say(line)
+    say(f"Report: {run.layout.markdown}")
+    return collected
+
+
+def command_line() -> str:
+    return shlex.join(["snakemake", *sys.argv[1:]])

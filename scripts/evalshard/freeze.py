@@ -1,0 +1,153 @@
+"""Drafts a run from its inputs, and freezes it on disk."""
+
+import os
+import re
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from evalshard import assets, files, plan, reuse, snapshot
+from evalshard.config import Asset, Config
+from evalshard.errors import Refusal
+from evalshard.layout import Layout
+from evalshard.manifest import graph, scoped_document
+from evalshard.manifest.model import Manifest, Row
+from evalshard.publish import displace
+from evalshard.records import Code, Plan, PoolRecord
+from evalshard.run import PRIOR, Run
+from evalshard.site import Site
+from evalshard.worker.credentials import credentials
+from evalshard.worker.evidence import now, sha256
+
+IGNORE_ALL = b"# A run root is evidence, not source.\n*\n"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a command asks for."""
+
+    config: Config
+    site: Site
+    workdir: Path
+    # The manifest, config and site files, which are not code.
+    settings: tuple[Path, ...]
+
+
+@dataclass(frozen=True)
+class Draft:
+    run: Run
+    manifest: Manifest
+    sources: dict[Path, bytes]
+    # Surveyed early only when reuse depends on it.
+    listing: snapshot.Listing | None
+
+
+def pool_records(site: Site) -> dict[str, PoolRecord]:
+    return {
+        name: PoolRecord(backend=pool.backend, label=pool.label or name, local=pool.is_local, image=pool.image_name)
+        for name, pool in site.pools.items()
+    }
+
+
+def draft(request: Request, manifest: Manifest, root: Path) -> Draft:
+    """Plan a new run in memory. Nothing is written."""
+    config, layout = request.config, Layout(root)
+    _refuse_root(layout, request.workdir, manifest.path)
+    rows = graph.scope(manifest.rows, config.only, manifest.path) if config.only else manifest.rows
+    selected = {row.id: row for row in rows if row.selection == "selected"}
+    sources = {layout.manifest(manifest.path.name): manifest.data, layout.frozen_rows: files.encode(rows)}
+    if config.only:
+        sources[layout.scoped_manifest] = files.pretty(scoped_document(manifest, rows, str(root)))
+    wanted = _assets(config, manifest, selected)
+    bare = Plan(
+        run_id=root.resolve().name,
+        run_uid=uuid.uuid4().hex,
+        created_at=now(),
+        manifest_name=manifest.path.name,
+        manifest_kind=manifest.kind,
+        source_manifest_sha256=sha256(manifest.data),
+        scoped_manifest_sha256=sha256(sources[layout.scoped_manifest]) if config.only else "",
+        rows_sha256=sha256(sources[layout.frozen_rows]),
+        only=config.only,
+        packing=config.packing or ("none" if manifest.document.get("profile") == "baseline-refresh" else "auto"),
+        purpose=config.purpose,
+        stage=config.stage or "",
+        secrets=config.secrets,
+        code=Code(workdir=str(request.workdir)),
+        assets={name: assets.unmeasured(asset) for name, asset in wanted.items()},
+        pools=pool_records(request.site),
+        included_row_ids=tuple(selected),
+        excluded_row_ids=tuple(row.id for row in rows if row.selection != "selected"),
+        command_sha256={row.id: files.digest(row.command) for row in selected.values()},
+    )
+    listing = None
+    if config.reuse:
+        old = Run.open(Path(config.reuse).expanduser())
+        listing = snapshot.survey(request.workdir, root, request.settings)
+        frozen, _ = assets.freeze(wanted, request.workdir, old.plan.assets)
+        bare = replace(
+            bare, assets=frozen, reuse=reuse.find_reusable(old, selected, config, request.site, listing, frozen)
+        )
+    apart = set(bare.reuse.row_ids) if bare.reuse else set()
+    run = Run(root, plan.place(bare, selected, request.site.pools, apart=apart), rows)
+    _refuse_credentials(run, manifest)
+    return Draft(run, manifest, sources, listing)
+
+
+def _assets(config: Config, manifest: Manifest, rows: dict[str, Row]) -> dict[str, Asset]:
+    wanted = config.named_assets()
+    prior = manifest.document.get(PRIOR) if manifest.kind == "roboclaws" else ""
+    if prior and PRIOR not in wanted:
+        readers = tuple(row.id for row in rows.values() if any(prior in argument for argument in row.argv))
+        pinned = re.search(r"by-sha256/([0-9a-f]{64})/", prior)
+        wanted[PRIOR] = Asset(path=prior, rows=readers, sha256=pinned[1] if pinned else "")
+    return wanted
+
+
+def _refuse_root(layout: Layout, workdir: Path, manifest: Path) -> None:
+    root = layout.root
+    if workdir.is_relative_to(root.resolve()) or re.search(r"[{}]", str(root)):
+        raise Refusal(f"run_root={root}: name a folder of its own, without braces, such as runs/{manifest.stem}")
+    ignore = root / ".gitignore"
+    taken = [
+        path for path in (layout.merged, layout.html, layout.scores) if path.exists() and not path.samefile(manifest)
+    ]
+    taken += [ignore] * (files.read_if_there(ignore) not in (None, IGNORE_ALL))
+    if taken:
+        raise Refusal(f"{taken[0]} is there already, and a run would overwrite it; give another run_root")
+
+
+def _refuse_credentials(run: Run, manifest: Manifest) -> None:
+    for name, value in credentials(os.environ, run.env_names).items():
+        if os.fsencode(value) in manifest.data:
+            row = next((f"row {row.id}: " for row in manifest.rows if any(value in word for word in row.argv)), "")
+            raise Refusal(
+                f"{manifest.path}: {row}holds the value of {name}, which would be kept in the evidence; "
+                f"let the program read ${name} from its environment instead"
+            )
+
+
+def claim_root(layout: Layout) -> None:
+    layout.ops.mkdir(parents=True, exist_ok=True)
+    if not (layout.root / ".gitignore").exists():
+        files.write(layout.root / ".gitignore", IGNORE_ALL)
+
+
+def freeze(request: Request, drafted: Draft) -> None:
+    """The plan is written last: until it is there, the next command starts afresh."""
+    run, layout = drafted.run, drafted.run.layout
+    if layout.plan.exists():
+        raise Refusal(f"another command has just started {layout.root}; run this one again to resume it")
+    if layout.rows.exists():
+        displace(layout, layout.rows)
+    for path, data in drafted.sources.items():
+        files.write(path, data, durable=True)
+    listing = drafted.listing or snapshot.survey(request.workdir, layout.root, request.settings)
+    code = snapshot.take(request.workdir, layout, listing, copy=request.config.snapshot)
+    if run.plan.manifest_kind == "roboclaws" and not os.path.lexists(layout.ops_alias):
+        layout.ops_alias.symlink_to(layout.ops.name)
+    run.ledger.refresh()
+    frozen, _ = assets.freeze(run.plan.assets, request.workdir, run.plan.assets)
+    run.save(replace(run.plan, code=code, assets=frozen))

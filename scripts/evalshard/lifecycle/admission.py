@@ -1,0 +1,88 @@
+"""Which waiting shards may start, under the limits of pools, providers and the machine."""
+
+import heapq
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+
+from evalshard.backends.pool import Claim
+from evalshard.records import Shard
+
+Claims = tuple[Claim, ...]
+
+
+class Admission:
+    """Shared by all pools, because a provider's limit is."""
+
+    def __init__(self, on_release: Callable[[], None]) -> None:
+        self._lock = threading.Lock()
+        self._on_release = on_release
+        self._used: Counter[str] = Counter()
+        self._held: dict[str, tuple[Claims, int, tuple[str, ...]]] = {}
+        # One heap for each kind of shard, so that a pass costs the same however many are waiting.
+        self._waiting: dict[str, dict[Claims, list[tuple[float, str]]]] = defaultdict(lambda: defaultdict(list))
+
+    def queue(self, shard: Shard, claims: Claims) -> None:
+        with self._lock:
+            heapq.heappush(self._waiting[shard.pool][claims], (-shard.priority, shard.shard_id))
+
+    def is_waiting(self, pool: str) -> bool:
+        with self._lock:
+            return any(self._waiting[pool].values())
+
+    def admit(self, pool: str, most: int) -> list[str]:
+        """Take the shards that fit, longest path first. They hold their claims until released."""
+        admitted: list[str] = []
+        with self._lock:
+            queues = self._waiting[pool]
+            heads = [(queue[0], claims) for claims, queue in queues.items() if queue]
+            heapq.heapify(heads)
+            # What a more urgent shard is short of stays free for it, or small ones would starve it.
+            reserved: set[str] = set()
+            while heads and len(admitted) < most:
+                (_, shard_id), claims = heapq.heappop(heads)
+                short = {key for key, amount, limit in claims if key in reserved or self._used[key] + amount > limit}
+                reserved |= short
+                if not short:
+                    heapq.heappop(queues[claims])
+                    self._set(shard_id, claims, 1, ())
+                    admitted.append(shard_id)
+                    if queues[claims]:
+                        heapq.heappush(heads, (queues[claims][0], claims))
+        return admitted
+
+    def hold(self, shard_id: str, claims: Claims, lanes: int, devices: tuple[str, ...] = ()) -> None:
+        """Count a task that is already running, whether it fits or not."""
+        with self._lock:
+            self._set(shard_id, claims, lanes, devices)
+
+    def assign(self, shard_id: str, devices: Sequence[str], wanted: int) -> tuple[str, ...]:
+        with self._lock:
+            taken = {device for _, _, held in self._held.values() for device in held}
+            free = tuple(device for device in devices if device not in taken)[:wanted]
+            self._set(shard_id, *self._held[shard_id][:2], free)
+            return free
+
+    def resize(self, shard_id: str, lanes: int) -> bool:
+        """Let a task hold its claims `lanes` times over, if that fits."""
+        with self._lock:
+            claims, before, devices = self._held[shard_id]
+            if any(
+                self._used[key] + amount * (lanes - before) > limit for key, amount, limit in claims if lanes > before
+            ):
+                return False
+            self._set(shard_id, claims, lanes, devices)
+            return True
+
+    def release(self, shard_id: str) -> None:
+        with self._lock:
+            self._set(shard_id, (), 0, ())
+            del self._held[shard_id]
+        self._on_release()
+
+    def _set(self, shard_id: str, claims: Claims, lanes: int, devices: tuple[str, ...]) -> None:
+        old, old_lanes, _ = self._held.get(shard_id, ((), 0, ()))
+        for held, times in ((old, -old_lanes), (claims, lanes)):
+            for key, amount, _ in held:
+                self._used[key] += amount * times
+        self._held[shard_id] = (claims, lanes, devices)

@@ -1,0 +1,54 @@
+"""What the driver can tell about a verified result that the worker could not."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from evalshard import files
+from evalshard.records import FailureClass, RowResult, Ruling
+from evalshard.run import Run
+
+_QUOTA = re.compile(
+    r"insufficient[_ ]quota|quota (is |has been )?(exceeded|exhausted)|exceeded your (current )?quota", re.I
+)
+_OUTAGE = re.compile(
+    r"(http|status|code|error|provider)\W{0,3}(429|50[0234]|529)\b|bad gateway|service unavailable|gateway time-?out"
+    r"|too many requests|rate.?limit|overloaded|APIConnectionError|connection (refused|reset)",
+    re.I,
+)
+_NEVER_BEGAN = re.compile(
+    r"^(ModuleNotFoundError|ImportError|SyntaxError|IndentationError)\b|can't open file|No module named"
+)
+
+# Gets the run, the result and the folder with the row's files, and answers None to leave the result as it is.
+Judge = Callable[[Run, RowResult, str], Ruling | None]
+
+
+def from_logs(run: Run, result: RowResult, folder: str) -> Ruling | None:
+    """A failure counts against the thing under test unless the end of its logs names another cause."""
+    if result.failure_class != "agent_behavior":
+        return None
+    errors = files.tail(Path(folder, "stderr.log"), 20)
+    found: FailureClass = "harness" if _NEVER_BEGAN.search(errors.rpartition("\n")[2]) else ""
+    if run.rows[result.row_id].provider:
+        text = f"{errors}\n{files.tail(Path(folder, 'stdout.log'), 20)}"
+        found = "quota_exhausted" if _QUOTA.search(text) else "provider_outage" if _OUTAGE.search(text) else found
+    return (
+        Ruling(row_ids=(result.row_id,), outcome="failed", failure_class=found, detail=result.detail) if found else None
+    )
+
+
+# The first to answer decides.
+JUDGES: list[Judge] = [from_logs]
+
+
+def judge(run: Run, result: RowResult, folder: str) -> Ruling | None:
+    """The row's ruling, or None if it passed."""
+    for each in JUDGES:
+        if ruling := each(run, result, folder):
+            return ruling
+    if result.outcome == "passed":
+        return None
+    return Ruling(
+        row_ids=(result.row_id,), outcome=result.outcome, failure_class=result.failure_class, detail=result.detail
+    )

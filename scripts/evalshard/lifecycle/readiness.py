@@ -1,0 +1,101 @@
+"""Whether a row may be sent now: its producers, its inputs, its secrets, its assets and its pool."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+from evalshard import assets
+from evalshard.audit import verify_shard
+from evalshard.backends.base import Refused
+from evalshard.config import Config
+from evalshard.lifecycle.settle import ENVIRONMENT_BLOCKED
+from evalshard.manifest.model import Row, input_name
+from evalshard.plan import DEPENDENCY_BLOCKED, NO_POOL, objection
+from evalshard.records import Ruling, Shard
+from evalshard.run import Run
+from evalshard.site import Site
+from evalshard.worker import evidence
+
+# Asked for each row and its pool's name when its shard becomes ready, and again just before it is sent.
+Obstacle = Callable[[Row, str], Refused | None]
+
+
+def blocked(row_ids: Sequence[str], refused: Refused, category: str = ENVIRONMENT_BLOCKED) -> Ruling:
+    return Ruling(
+        row_ids=tuple(row_ids),
+        outcome="blocked",
+        failure_class=refused.failure_class,
+        blocker_category=refused.failure_class or category,
+        detail=refused.reason,
+    )
+
+
+def asset_obstacle(run: Run, faults: Mapping[str, str]) -> Obstacle:
+    faulty = {name: run.plan.assets[name] for name in faults}
+
+    def check(row: Row, _pool: str) -> Refused | None:
+        return next((Refused(faults[name]) for name in assets.used_by(row.id, faulty)), None)
+
+    return check
+
+
+class Readiness:
+    def __init__(self, run: Run, config: Config, site: Site, obstacles: Sequence[Obstacle]) -> None:
+        self.run, self.config, self.site, self.obstacles = run, config, site, obstacles
+        # The verified files of each producer; None if its evidence does not hold.
+        self.outputs: dict[str, Mapping[str, str] | None] = {}
+
+    def review(self, shard: Shard) -> tuple[list[Ruling], dict[str, str]]:
+        """Rulings for the open rows that cannot be sent, and the path of each input of the others."""
+        row_ids = self.run.open_rows(shard.shard_id)
+        if whole := self._against_all(shard):
+            return [blocked(row_ids, *whole)], {}
+        rulings, inputs = [], {}
+        for row in map(self.run.rows.__getitem__, row_ids):
+            if refused := next(filter(None, (obstacle(row, shard.pool) for obstacle in self.obstacles)), None):
+                rulings.append(blocked([row.id], refused))
+                continue
+            for producer, file in row.inputs:
+                name = self._resolve(producer, file)
+                if name is None:
+                    detail = (
+                        f"{input_name(producer, file)}: row {producer} passed, but left no one such file in its row_dir"
+                    )
+                    rulings.append(Ruling(row_ids=(row.id,), outcome="failed", failure_class="harness", detail=detail))
+                    break
+                inputs[input_name(producer, file)] = str(self.run.layout.rows.absolute() / producer / name)
+        return rulings, inputs
+
+    def _against_all(self, shard: Shard) -> tuple[Refused, str] | None:
+        run, row, name = self.run, self.run.sample(shard), shard.pool
+        for producer in row.depends_on:
+            outcome = run.history.outcome(producer)
+            if outcome != "passed" or self._output(producer) is None:
+                state = {"failed": "failed", "blocked": "is blocked"}.get(outcome or "", "has no verified output")
+                return Refused(f"depends on {producer}, which {state}"), DEPENDENCY_BLOCKED
+        if reason := objection(self.site.pools[name], row) if name in self.site.pools else "is not in the site":
+            return Refused(f"pool {name} {reason}"), NO_POOL
+        if unset := self.site.unset.get(name):
+            return Refused(f"pool {name} needs {', '.join(unset)} to be set"), ENVIRONMENT_BLOCKED
+        if absent := [each for each in (*self.config.secrets, *row.env_names) if not os.environ.get(each)]:
+            category = "missing_provider_environment" if row.provider else ENVIRONMENT_BLOCKED
+            return Refused(f"{', '.join(absent)} must be set in the environment"), category
+        return None
+
+    def _output(self, producer: str) -> Mapping[str, str] | None:
+        if producer not in self.outputs:
+            proof = verify_shard(self.run, self.run.shard_of[producer])[0].get(producer)
+            self.outputs[producer] = proof.result.artifacts if proof else None
+        return self.outputs[producer]
+
+    def _resolve(self, producer: str, file: str) -> str | None:
+        """The file or folder of that name, or else the only one that ends so. Roboclaws takes the last of several."""
+        output, file = self._output(producer) or {}, os.path.normpath(file)
+        if output.get(file, "").startswith(evidence.LINK):
+            target = os.path.normpath(os.path.join(os.path.dirname(file), output[file].removeprefix(evidence.LINK)))
+            folder = f"{(self.run.row_dir(producer) or self.run.layout.rows).absolute()}/"
+            file = target.removeprefix(folder)  # What a link names outside the row's folder was never verified.
+        real = sorted(name for name, digest in output.items() if not digest.startswith(evidence.LINK))
+        if file == "." or any(name == file or name.startswith(f"{file}/") for name in real):
+            return file
+        deeper = [name for name in real if name.endswith(f"/{file}")]
+        return deeper[-1] if len(deeper) == 1 or (deeper and self.run.plan.manifest_kind == "roboclaws") else None

@@ -1,0 +1,137 @@
+"""Closes an attempt: seals it, verifies it, and decides which of its rows are finished and which go again."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from evalshard import files
+from evalshard.backends.base import Status
+from evalshard.history import Attempt
+from evalshard.journal import Journal
+from evalshard.lifecycle.judge import judge
+from evalshard.records import FailureClass, Receipt, Ruling, Spec
+from evalshard.run import Run
+from evalshard.verify import Findings, Proof, restore_results, verify_attempt
+from evalshard.worker import evidence
+
+USER = "user"
+ENVIRONMENT_BLOCKED = "environment_blocked"
+AUTOMATIC_RETRIES = 1
+
+
+class Settlement(NamedTuple):
+    receipt: Receipt
+    proofs: dict[str, Proof]
+    # Files that the worker recorded are not there, or not there yet.
+    lacks_files: bool
+
+
+def seal(run: Run, attempt: Attempt, reason: str) -> dict[str, str]:
+    """The digests of the marker and the journal. Where the worker left no marker, write one that says so."""
+    layout, folder = run.layout, run.layout.attempt(*attempt.key)
+    journal, marker = folder / evidence.JOURNAL, folder / evidence.MARKER
+    if not files.read_if_there(marker):
+        folder.mkdir(parents=True, exist_ok=True)
+        # A worker starts only where there is no journal, so this also keeps out one that arrives late.
+        os.close(os.open(journal, os.O_CREAT, 0o666))
+        marker, spec = layout.driver_marker(*attempt.key), layout.spec(*attempt.key)
+        identity = msgspec.to_builtins(files.read(spec, Spec).identity) | {"spec_sha256": evidence.file_sha256(spec)}
+        files.write(
+            marker, evidence.marker(identity, journal.read_bytes(), "driver", f"no marker from the worker: {reason}")
+        )
+    return {
+        layout.relative(path): evidence.file_sha256(path) if path.exists() else "absent" for path in (marker, journal)
+    }
+
+
+def settle(run: Run, attempt: Attempt, status: Status, *, retries: int = AUTOMATIC_RETRIES) -> Settlement:
+    cause, reason = (attempt.stop.cause, attempt.stop.reason) if attempt.stop else (status.cause, status.reason)
+    sealed = seal(run, attempt, reason)
+    found = verify_attempt(run, attempt, sealed)
+    if restore_results(run, attempt, found.problems):
+        found = verify_attempt(run, attempt, sealed)
+    # Missing files make a row unfinished. Anything else that is wrong rejects it; a foreign row rejects them all.
+    problems = tuple(problem for problem in found.problems if problem.kind != "missing")
+    everyone, own = attempt.pending.row_ids, set(attempt.pending.row_ids)
+    problems = tuple(
+        each if own & {*each.row_ids} else replace(each, row_ids=each.row_ids + everyone) for each in problems
+    )
+    rejected = {row_id: problem for problem in problems for row_id in problem.row_ids if row_id in own}
+    rulings = [
+        _failed(row_id, "harness", f"evidence rejected: {each.path} {each.detail}") for row_id, each in rejected.items()
+    ]
+    proofs, killed, folder = {}, {}, str(run.layout.attempt_rows(*attempt.key))
+    for row_id, proof in found.proofs.items():
+        if row_id in rejected:
+            continue
+        if proof.result.failure_class == "infrastructure" and (
+            cause in (USER, "preemption") or run.history.charges[row_id] < retries
+        ):
+            killed[row_id] = proof.result.detail
+            continue
+        proofs[row_id] = proof
+        rulings += filter(None, [judge(run, proof.result, f"{folder}/{row_id}")])
+    unfinished = [row_id for row_id in everyone if row_id not in proofs and row_id not in rejected]
+    at_fault = _at_fault(run, attempt, unfinished, found, cause)
+    spared = cause in ("", "infrastructure", "preemption")
+    charged = [row_id for row_id in at_fault if spared and run.history.charges[row_id] < retries]
+    lacking = [problem for problem in found.problems if problem.kind == "missing"]
+    if lacking:
+        reason = f"{lacking[0].path} {lacking[0].detail}"
+    elif found.marker and found.marker.ending == "finished":
+        reason = next(iter(killed.values()), "out of wall time")
+    rulings += _losses(sorted({*at_fault} - {*charged}), cause, reason)
+    receipt = run.receipt(
+        "collected",
+        attempt,
+        state="stopped" if cause == USER and unfinished else "failed" if unfinished or rulings else "succeeded",
+        verdict="rejected" if problems else "accepted",
+        cause=(cause or ("infrastructure" if at_fault else "")) if unfinished else "",
+        reason=reason if unfinished else "",
+        exit_code=status.exit_code if status.exit_code is not None or not found.marker else found.marker.exit_code,
+        files=sealed,
+        accepted=tuple(proofs),
+        charged=tuple(charged),
+        voided=tuple({row_id: None for problem in lacking for row_id in problem.row_ids}),
+        rulings=merge(rulings),
+        problems=problems,
+    )
+    return Settlement(receipt, proofs, bool(lacking))
+
+
+def _at_fault(run: Run, attempt: Attempt, unfinished: list[str], found: Findings, cause: str) -> list[str]:
+    """The unfinished rows that this ending counts against. The others are handed on as if nothing had happened."""
+    if cause == USER or not unfinished:
+        return []
+    if cause in ("cancelled", "blocked"):
+        return unfinished
+    journal = Journal(run.layout.attempt(*attempt.key)).refresh()
+    if cause == "timeout" and found.proofs:
+        return []  # Earlier rows used the wall time up.
+    started = [row_id for row_id in unfinished if row_id in journal.running or row_id in journal.outcomes]
+    # A task that got nowhere counts against all its rows, or it would be sent for ever.
+    return started or ([] if found.proofs else unfinished)
+
+
+def _losses(row_ids: list[str], cause: str, reason: str) -> Iterator[Ruling]:
+    classes: dict[str, FailureClass] = {"preemption": "preemption", "timeout": "timeout"}
+    if row_ids and cause == "blocked":
+        yield Ruling(row_ids=tuple(row_ids), outcome="blocked", blocker_category=ENVIRONMENT_BLOCKED, detail=reason)
+    elif row_ids:
+        failure_class = classes.get(cause, "infrastructure")
+        yield Ruling(row_ids=tuple(row_ids), outcome="failed", failure_class=failure_class, detail=reason)
+
+
+def _failed(row_id: str, failure_class: FailureClass, detail: str) -> Ruling:
+    return Ruling(row_ids=(row_id,), outcome="failed", failure_class=failure_class, detail=detail)
+
+
+def merge(rulings: Iterable[Ruling]) -> tuple[Ruling, ...]:
+    alike: dict[Ruling, list[str]] = defaultdict(list)
+    for ruling in rulings:
+        alike[replace(ruling, row_ids=())] += ruling.row_ids
+    return tuple(replace(ruling, row_ids=tuple(row_ids)) for ruling, row_ids in alike.items())

@@ -1,0 +1,114 @@
+"""Builds what a worker is given and what a backend is sent."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from evalshard import files
+from evalshard.backends.base import Backend, Task
+from evalshard.config import Config
+from evalshard.history import Attempt
+from evalshard.records import Receipt, Shard, Spec, SpecRow
+from evalshard.run import PRIOR, Run
+
+HEARTBEAT_S = 30.0
+
+
+def task_name(run: Run, shard_id: str, attempt: int) -> str:
+    """A DNS label. The run's random ID keeps apart two runs whose folders have the same name."""
+    readable = re.sub(r"[^a-z0-9]+", "-", run.plan.run_id.lower())[:20].strip("-")
+    return "-".join(filter(None, ["es", readable, run.plan.run_uid[:10], shard_id, f"a{attempt}"]))
+
+
+def make_spec(
+    run: Run,
+    config: Config,
+    shard: Shard,
+    row_ids: Sequence[str],
+    target: str,
+    inputs: Mapping[str, str] = {},
+    environ: Mapping[str, str] = {},
+) -> Spec:
+    number, sample = len(run.history.attempts.get(shard.shard_id, ())) + 1, run.sample(shard)
+    own = tuple(dict.fromkeys([*config.secrets, *sample.env_names]))
+    targets = sample.provider.targets if sample.provider else ()
+    return Spec(
+        identity=run.identity(shard.shard_id, number, row_ids, shard.pool),
+        task=task_name(run, shard.shard_id, number),
+        target=target,
+        cwd=str(run.workdir),
+        out=str(run.layout.attempt(shard.shard_id, number).absolute()),
+        inputs=dict(inputs),
+        python_path=run.plan.code.python_path,
+        environ={"EVALSHARD_ATTEMPT": str(number), **environ},
+        secrets=own,
+        withheld=tuple(name for name in run.env_names if name not in own),
+        stall_s=config.stall.after_s,
+        heartbeat_s=min(HEARTBEAT_S, config.stall.after_s / 5),
+        nodes=sample.size.nodes,
+        gpus=sample.size.gpus,
+        rows=tuple(
+            SpecRow(id=row.id, argv=row.argv, timeout_s=row.timeout_s, targets=targets)
+            for row in map(run.rows.__getitem__, row_ids)
+        ),
+    )
+
+
+def make_task(run: Run, spec: Spec, suffix: str) -> Task:
+    layout, key = run.layout, (spec.identity.shard_id, spec.identity.attempt)
+    return Task(
+        name=spec.task,
+        shard_id=key[0],
+        attempt=key[1],
+        row=run.sample(run.shards[key[0]]),
+        spec=spec,
+        spec_path=layout.spec(*key).absolute(),
+        rendered_path=layout.rendered(*key, suffix).absolute(),
+        folder=layout.attempt(*key).absolute(),
+    )
+
+
+def adapted_task(run: Run, backend: Backend, spec: Spec) -> Task:
+    sample = run.sample(run.shards[spec.identity.shard_id])
+    return make_task(
+        run, backend.adapt(replace(spec, widens=backend.widens and len(spec.rows) > 1), sample), backend.suffix
+    )
+
+
+def recorded_task(run: Run, attempt: Attempt, suffix: str) -> Task:
+    task = make_task(run, files.read(run.layout.spec(*attempt.key), Spec), suffix)
+    task.task_id = attempt.task_id
+    return task
+
+
+def save(
+    run: Run, task: Task, rendered: str | None, labels: Mapping[str, str], devices: tuple[str, ...] = ()
+) -> Receipt:
+    """Write the task's files, and return the receipt that must be on disk before it is sent."""
+    layout, identity, key = run.layout, task.spec.identity, (task.shard_id, task.attempt)
+    contents: dict[Path, bytes] = {layout.spec(*key): files.encode(task.spec) + b"\n"}
+    if rendered is not None:
+        contents[layout.rendered(*key, task.rendered_path.suffix)] = rendered.encode()
+    prior = run.plan.assets.get(PRIOR)
+    return Receipt(
+        event="submit_pending",
+        state="pending",
+        shard_id=task.shard_id,
+        attempt=task.attempt,
+        row_ids=identity.row_ids,
+        task_name=task.name,
+        pool=identity.worker_pool,
+        labels={"pool": run.plan.pools[identity.worker_pool].label, **labels},
+        output_prefix=layout.relative(layout.attempt(*key)),
+        root=str(layout.root.absolute()),
+        code_commit=identity.code_commit,
+        source_manifest_sha256=identity.source_manifest_sha256,
+        asset_manifest_sha256=identity.asset_manifest_sha256,
+        prior_sha256=prior.sha256 if prior else "",
+        image_digest=identity.expected_image_digest,
+        command_sha256={row_id: run.plan.command_sha256[row_id] for row_id in identity.row_ids},
+        files={layout.relative(path): files.write(path, data) for path, data in contents.items()},
+        devices=devices,
+    )

@@ -1,0 +1,274 @@
+"""Sends one pool's recorded tasks and follows each to its end, whoever started it."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from evalshard import files
+from evalshard.backends.base import Backend, Later, Refused, Status, Submitted, Task, Unreachable, Unsure
+from evalshard.config import Stall
+from evalshard.history import Attempt
+from evalshard.journal import Journal
+from evalshard.lifecycle.readiness import blocked
+from evalshard.lifecycle.settle import USER, settle
+from evalshard.records import Marker
+from evalshard.run import Run
+from evalshard.verify import Proof
+from evalshard.worker import evidence
+
+BACKOFF = 1.5
+UNSENT, LOST = "unsent", "lost"
+
+
+@dataclass(eq=False)
+class Live:
+    task: Task
+    attempt: Attempt
+    # UNSENT, LOST while we look for its ID, or the last phase that the backend gave.
+    phase: str
+    since: float
+    status: Status = field(default_factory=lambda: Status("unknown"))
+    beat: object = None
+    beat_at: float = 0
+    marker_seen: bool = False
+    collect_at: float = 0
+
+    def __post_init__(self) -> None:
+        self.journal = Journal(self.task.folder)
+
+
+@dataclass
+class Pace:
+    """Quick at first, then slower while nothing changes."""
+
+    bounds: tuple[float, float]
+    due: float = 0
+    interval: float = 0
+
+    def back_off(self, now: float) -> None:
+        self.interval = min(self.bounds[1], max(self.bounds[0], self.interval * BACKOFF))
+        self.due = now + self.interval
+
+    def hurry(self, now: float) -> None:
+        self.interval, self.due = 0, min(self.due, now + self.bounds[0])
+
+
+@dataclass(kw_only=True)
+class Tracker:
+    run: Run
+    backend: Backend
+    stall: Stall
+    retries: int
+    clock: Callable[[], float]
+    tell: Callable[[str], None]
+    # Called when a task is no longer ours to follow, with its rows' verified results.
+    closed: Callable[[Live, dict[str, Proof]], None]
+    live: dict[str, Live] = field(default_factory=dict)
+    refusal: Refused | None = None
+    stopping: bool = False
+    trouble: str = ""
+
+    def __post_init__(self) -> None:
+        self.polls, self.sends = Pace(self.backend.poll_s), Pace(self.backend.poll_s)
+
+    def follow(self, task: Task, attempt: Attempt, phase: str) -> None:
+        self.live[task.name] = Live(task, attempt, phase, self.clock())
+
+    def in_phase(self, *phases: str) -> list[Live]:
+        return [live for live in self.live.values() if live.phase in phases]
+
+    def step(self) -> None:
+        for action in (self._look_for_markers, self._poll, self._collect_ended, self.send):
+            action()
+
+    def troubled(self, reason: str) -> None:
+        if reason != self.trouble:
+            self.tell(f"pool {self.backend.context.name}: {reason or 'answers again'}")
+        self.trouble = reason
+
+    def send(self) -> None:
+        if not self.in_phase(UNSENT, LOST) or self.clock() < self.sends.due:
+            return
+        try:
+            self._find(self.in_phase(LOST))
+            self._submit(self.in_phase(UNSENT))
+        except Unreachable as error:
+            self.troubled(f"no answer, so its state is unknown ({error})")
+        if self.in_phase(UNSENT, LOST):
+            self.sends.back_off(self.clock())
+        else:
+            self.sends.interval = 0
+
+    def _find(self, lost: Sequence[Live]) -> None:
+        # Looked at first: a task that had started before `find` missed it has ended.
+        started = {live for live in lost if live.journal.path.exists()}
+        answers = self.backend.find([live.task for live in lost]) if lost else {}
+        for live in lost:
+            answer = answers.get(live.task.name)
+            if isinstance(answer, Submitted):
+                self._accepted(live, answer, "adopted")
+            elif isinstance(answer, Unsure):
+                # The attempt stays open, so that no resume sends these rows again.
+                ruling = blocked(live.attempt.pending.row_ids, Refused(answer.reason))
+                self.run.ledger.append(self.run.receipt("blocked", live.attempt, rulings=(ruling,)), durable=True)
+                self._drop(live, {})
+            elif live in started:
+                self._enter(live, Status("ended", "it ended while no driver was watching"))
+            else:
+                live.phase = UNSENT
+
+    def _submit(self, unsent: Sequence[Live]) -> None:
+        ready = []
+        for live in unsent:
+            moved = live.attempt.pending.root != str(self.run.layout.root.absolute())
+            if self.stopping or live.attempt.stop or moved:
+                self._record_stop(live, USER, "it was never sent")
+                self._collect(live)
+            elif self.refusal:
+                self._refused(live, self.refusal)
+            else:
+                live.task.folder.mkdir(parents=True, exist_ok=True)
+                live.phase = LOST
+                ready.append(live.task)
+        for task, answer in self.backend.submit(ready) if ready else ():
+            live = self.live[task.name]
+            if isinstance(answer, Submitted):
+                self._accepted(live, answer, "submitted")
+            elif isinstance(answer, Refused):
+                self.refusal = answer if answer.whole_pool else self.refusal
+                self._refused(live, answer)
+            else:
+                live.phase = UNSENT if isinstance(answer, Later) else LOST
+                self.troubled(f"waiting to submit ({answer.reason})")
+
+    def _accepted(self, live: Live, answer: Submitted, state: str) -> None:
+        live.task.task_id = answer.task_id
+        self.run.ledger.append(self.run.receipt("submitted", live.attempt, task_id=answer.task_id, state=state))
+        self._enter(live, Status("queued"))
+        self.polls.hurry(self.clock())
+        self.troubled("")
+
+    def _refused(self, live: Live, refused: Refused) -> None:
+        ruling = blocked(live.attempt.pending.row_ids, refused)
+        receipt = self.run.receipt("collected", live.attempt, state="refused", reason=refused.reason, rulings=(ruling,))
+        self.run.ledger.append(receipt)
+        self._drop(live, {})
+
+    def _enter(self, live: Live, status: Status) -> None:
+        if status.phase != live.phase:
+            live.phase, live.since, live.beat_at = status.phase, self.clock(), self.clock()
+        live.status = status
+
+    def _look_for_markers(self) -> None:
+        """A worker that ran to its end needs no word from the scheduler. For any other, only that knows why."""
+        for live in self.in_phase("queued", "running", "unknown"):
+            if not live.marker_seen and (marker := files.read_if_there(live.task.folder / evidence.MARKER)):
+                live.marker_seen = True
+                if _ran_to_its_end(marker):
+                    self._enter(live, Status("ended"))
+                else:
+                    self.polls.hurry(self.clock())
+
+    def _poll(self) -> None:
+        watched = self.in_phase("queued", "running", "unknown")
+        if not watched or self.clock() < self.polls.due:
+            return
+        try:
+            statuses = self.backend.poll([live.task for live in watched])
+            self.troubled("" if not self.in_phase(UNSENT, LOST) else self.trouble)
+            for live in watched:
+                self._enter(live, statuses.get(live.task.name, Status("unknown")))
+                self._watch(live)
+            doomed = [live.task for live in watched if live.attempt.stop and live.phase != "ended"]
+            if doomed:
+                self.backend.stop(doomed)
+        except Unreachable as error:
+            self.troubled(f"no answer, so its state is unknown ({error})")
+        self.polls.back_off(self.clock())
+
+    def _watch(self, live: Live) -> None:
+        status, now, flag = live.status, self.clock(), ""
+        if live.phase == "running":
+            beat = self.backend.heartbeat(live.task)
+            if beat != live.beat:
+                live.beat, live.beat_at = beat, now
+            if silent := sorted(live.journal.refresh().stalled):
+                flag = f"stalled: {', '.join(silent)} printed nothing for {files.duration(self.stall.after_s)}"
+        elif live.phase == "queued":
+            long = now - live.since > self.stall.queued_s
+            flag = (
+                f"queued for over {files.duration(self.stall.queued_s)}: "
+                if long
+                else "waiting: " * bool(status.reason)
+            )
+            flag += status.reason
+        if live.phase in ("queued", "running") and flag != live.attempt.flag:
+            self.run.ledger.append(self.run.receipt("flagged", live.attempt, state=live.phase, reason=flag, row_ids=()))
+            if flag:
+                self.tell(flag if live.phase == "running" else f"{live.task.shard_id} {flag}")
+        if live.phase == "ended":
+            return
+        if self.stopping:
+            self._record_stop(live, USER, "stopped on request")
+        elif status.must_stop:
+            self._record_stop(live, status.cause or "infrastructure", status.reason)
+        elif live.phase == "running" and now - live.beat_at > self.stall.after_s:
+            self._record_stop(live, "infrastructure", f"no heartbeat for {files.duration(self.stall.after_s)}")
+
+    def _record_stop(self, live: Live, cause: str, reason: str) -> None:
+        if not live.attempt.stop:
+            self._keep_logs(live)
+            self.run.ledger.append(
+                self.run.receipt("stop_requested", live.attempt, cause=cause, reason=reason), durable=True
+            )
+            self.polls.hurry(self.clock())
+
+    def _keep_logs(self, live: Live) -> None:
+        with contextlib.suppress(Unreachable):
+            if live.task.task_id and (text := self.backend.logs(live.task)):
+                with self.run.layout.task_log(*live.attempt.key).open("a", errors="replace") as log:
+                    log.write(self.run.mask.whole(text.encode(errors="replace")).decode(errors="replace"))
+
+    def _collect_ended(self) -> None:
+        for live in self.in_phase("ended"):
+            try:
+                if self.clock() >= live.collect_at:
+                    self._collect(live)
+            except Unreachable as error:
+                self.troubled(f"cannot fetch results yet ({error})")
+                live.collect_at = self.clock() + min(self.backend.poll_s[1], 1 + self.clock() - live.since)
+
+    def _collect(self, live: Live) -> None:
+        patient = live.phase == "ended" and self.clock() - live.since < self.backend.latency_s
+        if live.phase == "ended":
+            self.backend.fetch(live.task)
+        marker = (live.task.folder / evidence.MARKER).exists()
+        if patient and not marker and not (live.status.cause or live.attempt.stop):
+            return
+        settlement = settle(self.run, live.attempt, live.status, retries=self.retries)
+        if patient and settlement.lacks_files:
+            live.collect_at = self.clock() + 0.5
+            return
+        receipt = settlement.receipt
+        if receipt.cause and not live.attempt.stop:
+            self._keep_logs(live)
+        self.backend.release(live.task)
+        self.run.ledger.append(receipt)
+        if receipt.charged:
+            self.tell(
+                f"{receipt.shard_id} was lost to {receipt.cause} ({receipt.reason}); its unfinished rows go again"
+            )
+        self._drop(live, settlement.proofs)
+
+    def _drop(self, live: Live, proofs: dict[str, Proof]) -> None:
+        del self.live[live.task.name]
+        self.closed(live, proofs)
+
+
+def _ran_to_its_end(marker: bytes) -> bool:
+    try:
+        return msgspec.json.decode(marker, type=Marker).ending == "finished"
+    except (msgspec.DecodeError, UnicodeError):
+        return False

@@ -1,0 +1,77 @@
+"""What a run would do, in words: for a dry run, and at the start of a real one."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from evalshard import files, plan
+from evalshard.backends.base import Context
+from evalshard.config import Config
+from evalshard.errors import count, some
+from evalshard.lifecycle import tasks
+from evalshard.run import Run
+from evalshard.site import Site
+
+MOST_SHARDS = 50
+_CUDA = re.compile(r"(?<![a-z])(?<!no.)cuda(?![a-z])(?!_VISIBLE)", re.IGNORECASE)
+
+
+def shard_lines(run: Run) -> Iterator[str]:
+    lines = [("shard", "pool", "rows", "time", "cpus", "memory", "gpus", "")]
+    for shard in run.plan.shards[:MOST_SHARDS]:
+        size, limits = run.sample(shard).size, [run.rows[row_id].timeout_s for row_id in shard.row_ids]
+        times = [f"about {files.duration(shard.expected_s)}"] if shard.expected_s else []
+        times += [f"at most {files.duration(sum(limits))}"] if all(limits) else []
+        lines.append(
+            (
+                shard.shard_id,
+                shard.pool,
+                f"{len(shard.row_ids):,}",
+                ", ".join(times) or "unknown",
+                str(size.cpus) + f" x {size.nodes} nodes" * (size.nodes > 1),
+                f"{size.mem_mb} MB" if size.mem_mb else "default",
+                str(size.gpus),
+                some(shard.row_ids, 3),
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    yield from ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines if len(lines) > 1)
+    if len(run.plan.shards) > MOST_SHARDS:
+        yield f"... and {count(len(run.plan.shards) - MOST_SHARDS, 'more shard')}"
+
+
+def rendered_lines(run: Run, config: Config, site: Site) -> Iterator[str]:
+    """What the backends would be sent, before preflight has had its say."""
+    for shard in run.plan.shards:
+        if fnmatchcase(shard.shard_id, config.show) and shard.pool in site.pools:
+            pool = site.pools[shard.pool]
+            backend = pool.connect(Context(shard.pool, run.layout, run.plan, lambda: None))
+            spec = tasks.make_spec(run, config, shard, shard.row_ids, pool.target)
+            yield f"# {shard.shard_id}, for pool {shard.pool}"
+            yield backend.render(tasks.adapted_task(run, backend, spec))
+
+
+def placement_lines(run: Run, site: Site) -> Iterator[str]:
+    frozen = run.plan
+    shards, rows = Counter(shard.pool for shard in frozen.shards), Counter[str]()
+    for shard in frozen.shards:
+        rows[shard.pool] += len(shard.row_ids)
+    for name, number in shards.items():
+        yield f"pool {name} ({frozen.pools[name].backend}): {count(rows[name], 'row')} in {count(number, 'shard')}"
+    for name, unset in site.unset.items():
+        yield f"pool {name}: still unset: {', '.join(unset)}"
+    for ruling in frozen.blocked[:MOST_SHARDS]:
+        yield f"blocked: {some(ruling.row_ids)}: {ruling.detail}"
+    if frozen.only:
+        left_out = count(len(frozen.excluded_row_ids), "row")
+        yield f"scoped to {', '.join(frozen.only)} and their producers: {left_out} left out"
+    if frozen.reuse:
+        yield f"reusing {count(len(frozen.reuse.row_ids), 'row')} of {frozen.reuse.run_id}"
+    if careless := [row.id for row in run.rows.values() if _mentions_cuda(" ".join(row.argv)) and not row.size.gpus]:
+        yield f"warning: {some(careless)}: the command mentions cuda but asks for no GPU; add `resources: {{gpus: 1}}`"
+    yield str(plan.account(frozen, run.rows))
+
+
+def _mentions_cuda(command: str) -> bool:
+    return "cuda" in command.lower() and bool(_CUDA.search(command))

@@ -1,0 +1,101 @@
+"""Decides which rows run again: on resume by itself, or because a person asks."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import Literal
+
+from evalshard.audit import Audit, audit
+from evalshard.errors import Refusal, say, some, suggest
+from evalshard.manifest.graph import matching, producers_first
+from evalshard.plan import DEPENDENCY_BLOCKED
+from evalshard.publish import publish, withdraw
+from evalshard.records import Problem, Receipt
+from evalshard.run import UNPLACED, Run
+from evalshard.verify import restore_results
+
+
+def restore(run: Run) -> Audit:
+    """Audit the run, after restoring all that the attempts can restore."""
+    found = audit(run)
+    attempts = {run.history.source.get(problem.row_ids[0]) for problem in found.evidence if problem.row_ids}
+    if sum(restore_results(run, attempt, found.evidence) for attempt in attempts if attempt):
+        found = audit(run)
+    if found.published:
+        paths = [problem.path for problems in found.published.values() for problem in problems]
+        say(f"restoring from the attempts: {some(paths)}")
+        for shard_id in found.published:
+            publish(run, shard_id)
+        found = audit(run)
+    return found
+
+
+def reconcile(run: Run, found: Audit) -> None:
+    """Reopen rows whose evidence is gone and rows that were blocked, and withdraw the markers of open shards."""
+    history = run.history
+    changed = {row_id for problem in found.evidence if problem.kind != "missing" for row_id in problem.row_ids}
+    gone = _named(run, found.evidence) - changed
+    if lost := sorted(row_id for row_id in gone if row_id in history.source and row_id not in found.results):
+        say(f"running again, because evidence is missing ({found.evidence[0].path}): {some(lost)}")
+    unplaced = {row_id: ruling.detail for ruling in run.plan.blocked for row_id in ruling.row_ids}
+    again = set(lost)
+    for row_id, ruling in history.rulings.items():
+        if row_id in unplaced:
+            again.update([row_id] if unplaced[row_id] != ruling.detail else [])
+        elif ruling.outcome == "blocked" and ruling.blocker_category != DEPENDENCY_BLOCKED:
+            again.add(row_id)
+    for row_id in producers_first(list(run.rows.values())) if history.rulings else ():
+        held = history.rulings.get(row_id)
+        if held and held.blocker_category == DEPENDENCY_BLOCKED and row_id not in unplaced:
+            hopes = [each in again or history.outcome(each) in (None, "passed") for each in run.rows[row_id].depends_on]
+            again.update([row_id] if all(hopes) else [])
+    _record(run, "reopened", again, gone, "its evidence is missing, or it was blocked")
+    withdraw(run, [shard_id for shard_id in run.shards if shard_id not in history.published])
+
+
+def retry(run: Run, patterns: Sequence[str], reason: str) -> list[str]:
+    """Record a new attempt for the named rows, or for all that did not pass. Returns their IDs."""
+    found, row_ids = restore(run), list(run.rows)
+    damaged = _named(run, found.evidence)
+    failed = {row_id for row_id in row_ids if run.history.outcome(row_id) in ("failed", "blocked")}
+    eligible = failed | {row_id for row_id in damaged if row_id not in found.results}
+    chosen = set() if patterns else eligible
+    for pattern in patterns:
+        named = [pattern] if pattern in run.rows else matching(row_ids, pattern)
+        if not named:
+            raise Refusal(f"{run.layout.root} has no row {pattern}; {suggest(pattern, run.rows)}")
+        if not eligible.intersection(named):
+            state = "passed" if run.history.outcome(named[0]) else "has not finished"
+            raise Refusal(f"row {named[0]} {state}; only a row that ended without passing can be retried")
+        chosen |= eligible.intersection(named)
+    if not chosen:
+        raise Refusal(f"nothing to retry in {run.layout.root}: no row has failed or is blocked")
+    _record(run, "retry", chosen, damaged & chosen, reason)
+    withdraw(run, run.by_shard(chosen))
+    return [row_id for row_id in row_ids if row_id in chosen]
+
+
+def _named(run: Run, problems: Iterable[Problem]) -> set[str]:
+    return {row_id for problem in problems for row_id in problem.row_ids if row_id in run.rows}
+
+
+def _record(
+    run: Run, event: Literal["reopened", "retry"], row_ids: Collection[str], voided: Collection[str], reason: str
+) -> None:
+    again, void = defaultdict(tuple, run.by_shard(sorted(row_ids))), defaultdict(tuple, run.by_shard(sorted(voided)))
+    receipts = [
+        Receipt(event=event, shard_id=shard_id, row_ids=again[shard_id], voided=void[shard_id], reason=reason)
+        for shard_id in sorted({*again, *void})
+    ]
+    if receipts:
+        run.ledger.append(*receipts, durable=True)
+
+
+def publish_unplaced(run: Run) -> None:
+    """Rows that no pool can take have no job, and still get their result."""
+    history = run.history
+    earlier = history.published.get(UNPLACED)
+    if run.open_rows(UNPLACED):
+        row_ids = run.members(UNPLACED)
+        run.ledger.append(Receipt(event="blocked", shard_id=UNPLACED, row_ids=row_ids, rulings=run.plan.blocked))
+    if (earlier.row_ids if earlier else ()) != run.members(UNPLACED):
+        publish(run, UNPLACED)

@@ -1,0 +1,35 @@
+"""Writes the reports and the collection of a run. The same evidence always gives the same bytes."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from evalshard import files
+from evalshard.collect import Collected
+from evalshard.records import Receipt
+from evalshard.report import markdown, merged
+from evalshard.verify import recorded_files
+
+
+def render(collected: Collected) -> dict[Path, bytes]:
+    layout = collected.run.layout
+    return {layout.merged: merged.render(collected), layout.markdown: markdown.render(collected)}
+
+
+def write(collected: Collected) -> None:
+    run, collection = collected.run, collected.collection
+    layout, last = run.layout, run.history.reported
+    summary = files.pretty(collection)
+    current = last and run.history.report_is_current and not any(recorded_files(run, last.files))
+    if current and files.read_if_there(layout.collection) == summary:
+        return
+    states = {
+        shard.shard_id: "succeeded"
+        if all(collected.states[row_id] == "passed" for row_id in shard.row_ids)
+        else "failed"
+        for shard in run.plan.shards
+    }
+    run.save(replace(run.plan, state=collection.verdict, shard_states=states))
+    outputs = {path: run.mask.whole(data) for path, data in render(collected).items()} | {layout.collection: summary}
+    digests = {layout.relative(path): files.write(path, data) for path, data in outputs.items()}
+    run.ledger.append(Receipt(event="reported", verdict=collection.verdict, files=digests), durable=True)

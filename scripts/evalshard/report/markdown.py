@@ -1,0 +1,128 @@
+"""eval_harness.md. Row IDs and log text stay text."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from evalshard import files
+from evalshard.collect import Collected
+from evalshard.errors import plain, some
+from evalshard.report import summary
+
+MOST_FAILURES = 1000
+MOST_ROWS = 1000
+LOG_LINES = 15
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def text(value: object) -> str:
+    return _MARKUP.sub(r"\\\g<0>", " ".join(plain(str(value)).split()))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    yield f"| {' | '.join(map(text, header))} |"
+    yield "|" + "---|" * len(header)
+    yield from (f"| {' | '.join(map(text, row))} |" for row in rows)
+    yield ""
+
+
+def fenced(log: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", log))])
+    return f"{fence}text\n{plain(log)}\n{fence}\n"
+
+
+def render(collected: Collected) -> bytes:
+    sections = (_verdict, _outcomes, _failures, _proof, _rows, _identities)
+    return "\n".join(line for section in sections for line in section(collected)).encode()
+
+
+def _verdict(collected: Collected) -> Iterator[str]:
+    collection, history = collected.collection, collected.run.history
+    yield f"# {text(collection.run_id)}\n"
+    yield f"**{summary.headline(collection)}** {text(summary.standing(collection))}\n"
+    retries = {receipt.chain: receipt for receipt in history.retries.values()}.values()
+    notes = [
+        *map(summary.describe, collection.problems[:MOST_FAILURES]),
+        *summary.cautions(collected),
+        *(f"On a resume, {receipt.reason}." for receipt in history.changes),
+        *(f"Retried {some(receipt.row_ids)}. Reason: {receipt.reason}" for receipt in retries),
+    ]
+    yield from [*(f"- {text(note)}" for note in notes), ""] if notes else []
+
+
+def _outcomes(collected: Collected) -> Iterator[str]:
+    results = collected.results
+    classes = Counter(
+        (state, summary.class_of(results[row_id]) if row_id in results else "")
+        for row_id, state in collected.states.items()
+    )
+    yield "## Outcomes\n"
+    yield from table(["Outcome", "Class", "Rows"], ((*key, number) for key, number in classes.most_common()))
+
+
+def _failures(collected: Collected) -> Iterator[str]:
+    found, shown = summary.troubles(collected), 0
+    if found:
+        yield "## Rows that did not pass\n"
+    for trouble in found:
+        yield f"### {text(f'{trouble.outcome} ({trouble.failure_class}): {trouble.detail}')}\n"
+        detailed = trouble.row_ids[: max(0, MOST_FAILURES - shown)] if trouble.outcome == "failed" else []
+        shown += len(detailed)
+        for row_id in detailed:
+            logs = summary.last_lines(collected.run, row_id, LOG_LINES)
+            yield from [] if logs else [f"Row {text(row_id)} printed nothing.\n"]
+            for name, lines in logs.items():
+                yield f"Row {text(row_id)}, end of {name}:\n\n{fenced(lines)}"
+        if rest := trouble.row_ids[len(detailed) :]:
+            yield f"Rows: {text(some(rest, MOST_ROWS))}\n"
+
+
+def _proof(collected: Collected) -> Iterator[str]:
+    proof = collected.collection.parallel
+    yield "## Parallel proof\n"
+    yield from table(
+        ["Summed", "Makespan", "Speedup", "Peak concurrency", "Queue wait", "Preemptions", "Retries", "Proven"],
+        [
+            (
+                files.duration(proof.summed_s),
+                files.duration(proof.makespan_s),
+                f"{proof.speedup:.2f}x",
+                proof.peak_concurrency,
+                files.duration(proof.queue_wait_s),
+                proof.preemptions,
+                proof.retries,
+                "yes" if proof.proven else "no: no two independent rows overlapped",
+            )
+        ],
+    )
+
+
+def _rows(collected: Collected) -> Iterator[str]:
+    yield "## Rows\n"
+    if len(collected.states) > MOST_ROWS:
+        yield f"All {len(collected.states):,} rows are in eval_harness.json.\n"
+        return
+    lines, retried = [], set(collected.collection.retried)
+    for row_id, state in collected.states.items():
+        result, attempt = collected.results.get(row_id), collected.run.history.source.get(row_id)
+        notes = [result and result.reused_from and f"reused from {result.reused_from}", row_id in retried and "retried"]
+        ran = (
+            (attempt.pending.labels["pool"], result.attempt, files.duration(result.duration_s))
+            if result and attempt
+            else ("",) * 3
+        )
+        lines.append((row_id, state, *ran, ", ".join(note for note in notes if isinstance(note, str) and note)))
+    yield from table(["Row", "Outcome", "Pool", "Attempt", "Time", "Note"], lines)
+
+
+def _identities(collected: Collected) -> Iterator[str]:
+    plan = collected.run.plan
+    identities = {
+        f"Manifest {plan.manifest_name}": plan.source_manifest_sha256,
+        "Scoped manifest": plan.scoped_manifest_sha256,
+        "Commit": plan.code.commit and plan.code.commit + " with uncommitted changes" * plan.code.dirty,
+        "Snapshot": plan.code.snapshot_sha256,
+        **{f"Asset {name}": asset.sha256 for name, asset in plan.assets.items()},
+    }
+    yield "## Identities\n"
+    yield from table(["What", "Digest"], (item for item in identities.items() if item[1]))

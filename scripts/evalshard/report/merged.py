@@ -1,0 +1,69 @@
+"""eval_harness.json: the manifest with the results merged in."""
+
+from typing import Any
+
+import msgspec
+
+from evalshard import files
+from evalshard.collect import Collected
+from evalshard.manifest import RESULTS_SCHEMA
+from evalshard.manifest.model import Row
+from evalshard.records import Summary
+
+
+def render(collected: Collected) -> bytes:
+    return files.pretty(document(collected))
+
+
+def document(collected: Collected) -> dict[str, Any]:
+    run, collection = collected.run, collected.collection
+    plan = run.plan
+    if plan.manifest_kind == "roboclaws":
+        head = run.document | {"mode": "execute", "output_dir": str(run.layout.root)}
+        sources = {raw["row_id"]: raw for raw in run.document["rows"]}
+    else:
+        head, sources = {"schema": RESULTS_SCHEMA}, {}
+    summary = Summary(
+        run_id=plan.run_id,
+        verdict=collection.verdict,
+        complete_baseline=collection.complete_baseline,
+        baseline_barriers=collection.baseline_barriers,
+        counts=collection.counts,
+        parallel=collection.parallel,
+        code_commit=plan.code.commit,
+        code_verified=bool(plan.code.snapshot_sha256) and not any(collection.snapshot_leftovers.values()),
+        source_manifest_sha256=plan.source_manifest_sha256,
+    )
+    retried = set(collection.retried)
+    rows = [(sources.get(row.id) or _source(row)) | _outcome(collected, row, retried) for row in run.all_rows.values()]
+    return {key: value for key, value in head.items() if key != "rows"} | {"evalshard": summary, "rows": rows}
+
+
+def _source(row: Row) -> dict[str, Any]:
+    return {
+        "row_id": row.id,
+        "selected": True,
+        "requirement": "optional" if row.optional else "required",
+        "axes": row.axes,
+        "depends_on": row.depends_on,
+        "command": row.command,
+    }
+
+
+def _outcome(collected: Collected, row: Row, retried: set[str]) -> dict[str, Any]:
+    run, state, result = collected.run, collected.states[row.id], collected.results.get(row.id)
+    if state in ("unselected", "pending"):
+        return {"status": "not_run"} if state == "pending" else {}
+    if state == "out_of_scope":
+        return {"selected": False, "status": state}
+    if result is None:
+        return {"status": "ran", "outcome": "failed", "failure_class": "harness", "detail": "its evidence was rejected"}
+    values = msgspec.structs.asdict(result)
+    del values["command"], values["artifacts"]
+    attempt = run.history.source.get(row.id)
+    return values | {
+        "status": "blocked" if state == "blocked" else "ran",
+        "worker_pool": attempt.pending.labels["pool"] if attempt else "",
+        "row_dir": f"rows/{row.id}",
+        "retried": row.id in retried,
+    }

@@ -1,0 +1,100 @@
+"""The sentences that the terminal and every report share."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from evalshard import files
+from evalshard.collect import Collected
+from evalshard.errors import count, some
+from evalshard.records import Collection, Problem, RowResult
+from evalshard.run import Run
+
+VERDICTS = {
+    "passed": "Every required row passed",
+    "failed": "A required row failed",
+    "incomplete": "Incomplete: a required row is blocked or unfinished",
+    "rejected": "Evidence was rejected",
+}
+
+
+class Trouble(NamedTuple):
+    """Rows that did not pass, for one and the same reason."""
+
+    outcome: str
+    failure_class: str
+    detail: str
+    row_ids: list[str]
+
+
+def class_of(result: RowResult) -> str:
+    return result.failure_class or result.blocker_category
+
+
+def troubles(collected: Collected) -> list[Trouble]:
+    alike = defaultdict(list)
+    for row_id, result in collected.results.items():
+        if result.outcome != "passed":
+            alike[result.outcome, class_of(result), result.detail].append(row_id)
+    return [Trouble(*key, row_ids) for key, row_ids in sorted(alike.items(), key=lambda item: item[0][0] != "failed")]
+
+
+def headline(collection: Collection) -> str:
+    counts = ", ".join(
+        f"{number:,} {state}" for state, number in collection.counts.items() if number and state != "selected"
+    )
+    return f"{VERDICTS[collection.verdict]} ({counts})."
+
+
+def standing(collection: Collection) -> str:
+    if collection.complete_baseline:
+        return "This run is a complete baseline."
+    state = "unfinished" if collection.counts.get("pending") else "merely finished"
+    return f"This run is {state}, and does not count as a baseline: {'; '.join(collection.baseline_barriers)}."
+
+
+def describe(problem: Problem) -> str:
+    rows = f" (row {some(problem.row_ids)})" if problem.row_ids else ""
+    return f"{problem.kind}: {problem.path} {problem.detail}{rows}"
+
+
+def last_lines(run: Run, row_id: str, lines: int) -> dict[str, str]:
+    """The end of each log that has one. For a row that never started, that of its task."""
+    folder, attempts = run.row_dir(row_id), run.history.attempts.get(run.shard_of.get(row_id, ""))
+    paths = [folder / "stderr.log", folder / "stdout.log"] if folder else []
+    paths = paths or ([run.layout.task_log(*attempts[-1].key)] if attempts else [])
+    return {path.name: text for path in paths if (text := files.tail(path, lines).strip("\n"))}
+
+
+def cautions(collected: Collected) -> Iterator[str]:
+    """What a reader should know before trusting the numbers."""
+    plan, left = collected.run.plan, collected.collection.snapshot_leftovers
+    if not plan.code.snapshot_sha256:
+        yield "The code is unverified: rows ran in place, outside git or with snapshot: false."
+    if new := [name for name, digest in left.items() if not digest]:
+        yield f"Rows left files in the snapshot (ops/source/code) instead of their row_dir: {some(new)}."
+    if changed := [name for name, digest in left.items() if digest]:
+        yield f"The code is unverified: files of the snapshot (ops/source/code) were changed: {some(changed)}."
+    if plan.reuse:
+        reused = sum(bool(result.reused_from) for result in collected.results.values())
+        yield f"{count(reused, 'row')} reused from {plan.reuse.run_id}."
+        if plan.reuse.code_changes and reused:
+            yield f"They were taken across a code change ({some(plan.reuse.code_changes)}). Reason: {plan.reuse.reason}"
+
+
+def terminal_lines(collected: Collected, most: int = 10) -> Iterator[str]:
+    run, collection = collected.run, collected.collection
+    found = troubles(collected)
+    for trouble in found[:most]:
+        yield f"{trouble.outcome} ({trouble.failure_class}): {some(trouble.row_ids)}: {trouble.detail}"
+        for text in list(last_lines(run, trouble.row_ids[0], 3).values())[:1] if trouble.outcome == "failed" else ():
+            yield from (f"    {line[:300]}" for line in text.splitlines())
+    yield from map(describe, collection.problems[: most * 10])
+    if hidden := len(found[most:]) + len(collection.problems[most * 10 :]):
+        yield f"... and {hidden:,} more"
+    yield from cautions(collected)
+    proof = collection.parallel
+    if proof.makespan_s:
+        work, span = files.duration(proof.summed_s), files.duration(proof.makespan_s)
+        yield f"{work} of work in {span}: speedup {proof.speedup:.2f}x."
+    yield f"{headline(collection)} {standing(collection)}"

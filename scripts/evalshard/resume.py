@@ -1,0 +1,115 @@
+"""Holds a later command to the frozen run: what must be the same, and what may change."""
+
+import contextlib
+import shlex
+from itertools import count
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from evalshard import files, plan, snapshot
+from evalshard.errors import Refusal, some
+from evalshard.freeze import Request, pool_records
+from evalshard.manifest import read_manifest
+from evalshard.records import Plan, Receipt
+from evalshard.run import PRIOR, Run
+from evalshard.site import saved_site
+from evalshard.worker.evidence import sha256
+
+
+def require_same(run: Run, request: Request, data: bytes | None) -> None:
+    """`data` is the manifest that the command names; None when that is the run's own eval_harness.json."""
+    config, frozen = request.config, run.plan
+    differences = []
+    if data is not None and sha256(data) != frozen.source_manifest_sha256:
+        differences.append(f"the manifest has changed ({_row_differences(run, request, data)})")
+    paths = {name: asset.path for name, asset in frozen.assets.items() if name != PRIOR}
+    pairs: dict[str, tuple[object, object]] = {
+        "only": (sorted(frozen.only), sorted(config.only)),
+        "purpose": (frozen.purpose, config.purpose),
+        "stage": (frozen.stage, config.stage or ""),
+        "assets": (paths, {name: asset.path for name, asset in config.named_assets().items() if name != PRIOR}),
+    }
+    used = {attempt.pending.pool for attempt in run.history.all_attempts()}
+    for name, pool in request.site.pools.items():
+        if name in used and name not in request.site.unset:
+            pairs[f"the image of pool {name}"] = (frozen.pools[name].image, pool.image_name)
+    differences += [
+        f"{name} was {old or 'unset'} and is now {new or 'unset'}" for name, (old, new) in pairs.items() if old != new
+    ]
+    if differences:
+        root = run.layout.root
+        fresh = next(path for number in count(2) if not (path := root.with_name(f"{root.name}-{number}")).exists())
+        words = shlex.join([f"manifest={config.manifest}", f"run_root={fresh}", f"reuse={root}"])
+        raise Refusal(
+            f"{root} is frozen, and {'; '.join(differences)}.\n"
+            f"Start a new run that takes over the unchanged rows that passed:\n  --config {words}"
+        )
+
+
+def _row_differences(run: Run, request: Request, data: bytes) -> str:
+    path = Path(request.config.manifest)
+    new = {row.id: row for row in read_manifest(path, data, request.config.providers).rows}
+    old = run.all_rows
+    kinds = {
+        "added": [row_id for row_id in new if row_id not in old],
+        "removed": [row_id for row_id in old if row_id not in new],
+        "changed": [
+            each for each in new if each in old and replace(new[each], selection=old[each].selection) != old[each]
+        ],
+    }
+    named = "; ".join(f"{kind} {some(row_ids)}" for kind, row_ids in kinds.items() if row_ids)
+    return f"{path}: {named or f'no row differs; the frozen copy is {run.layout.manifest(run.plan.manifest_name)}'}"
+
+
+def replan(run: Run, request: Request) -> Plan:
+    """Look again at where unfinished shards and blocked rows can run on today's site."""
+    history, frozen = run.history, run.plan
+    settled = {
+        shard.shard_id
+        for shard in frozen.shards
+        if history.live(shard.shard_id) or all(history.outcome(row_id) == "passed" for row_id in shard.row_ids)
+    }
+    code = frozen.code if frozen.code.snapshot_sha256 else replace(frozen.code, workdir=str(request.workdir))
+    secrets = tuple(dict.fromkeys([*frozen.secrets, *request.config.secrets]))
+    known = {name: pool for name, pool in pool_records(request.site).items() if name not in request.site.unset}
+    pools = pool_records(request.site) | frozen.pools | known
+    return plan.place(
+        replace(frozen, pools=pools, code=code, secrets=secrets), run.rows, request.site.pools, settled=settled
+    )
+
+
+def changes(run: Run, request: Request) -> list[Receipt]:
+    """What differs from the last command and applies from now on."""
+    found, layout = [], run.layout
+    with contextlib.suppress(FileNotFoundError):
+        before, after = (msgspec.to_builtins(site.pools) for site in (saved_site(layout), request.site))
+        keys = [
+            f"{name}.{key}"
+            for name in after
+            for key in after[name]
+            if name in before and before[name].get(key) != after[name][key]
+        ]
+        if keys := keys + sorted(before.keys() ^ after.keys()):
+            found.append(
+                Receipt(
+                    event="changed",
+                    state="site",
+                    reason=f"the site has changed ({some(keys, 12)}); this applies to new attempts",
+                )
+            )
+    if layout.code_listing.exists() and sha256(layout.code_listing.read_bytes()) == run.plan.code.listing_sha256:
+        frozen = files.read(layout.code_listing, snapshot.Listing)
+        if edited := snapshot.differences(
+            frozen, snapshot.survey(request.workdir, layout.root, request.settings, frozen)
+        ):
+            effect = (
+                "rows keep running the snapshot"
+                if run.plan.code.snapshot_sha256
+                else "there is no snapshot, so new attempts run it"
+            )
+            found.append(
+                Receipt(event="changed", state="code", reason=f"the code has changed ({some(edited)}); {effect}")
+            )
+    return found

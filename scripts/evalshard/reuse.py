@@ -1,0 +1,122 @@
+"""Takes over an earlier run's verified, passed rows where command, inputs and code are the same."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from evalshard import assets, files, snapshot
+from evalshard.audit import verify_shard
+from evalshard.backends.base import Status
+from evalshard.config import Config
+from evalshard.errors import Refusal, some
+from evalshard.history import Attempt
+from evalshard.lifecycle import tasks
+from evalshard.lifecycle.settle import settle
+from evalshard.manifest.graph import producers_first
+from evalshard.manifest.model import Row
+from evalshard.plan import choose
+from evalshard.records import FrozenAsset, Reuse, Shard
+from evalshard.run import Run
+from evalshard.site import Site
+from evalshard.verify import Proof
+from evalshard.worker import evidence
+
+
+def _work(row: Row) -> object:
+    """What decides a row's result. Its timeout, its estimate and where it runs do not."""
+    provider = row.provider and row.provider.name
+    return row.argv, sorted(row.depends_on), row.scores, provider, row.size.gpus, row.size.nodes
+
+
+def _proofs(old: Run) -> dict[str, Proof]:
+    return {row_id: proof for shard_id in old.shards for row_id, proof in verify_shard(old, shard_id)[0].items()}
+
+
+def find_reusable(
+    old: Run,
+    rows: Mapping[str, Row],
+    config: Config,
+    site: Site,
+    code: snapshot.Listing,
+    frozen: Mapping[str, FrozenAsset],
+) -> Reuse:
+    changes = snapshot.differences(files.read(old.layout.code_listing, snapshot.Listing), code)
+    if changes and not config.reuse_reason.strip():
+        raise Refusal(
+            f"the code has changed since {config.reuse} ({some(changes)}). If that cannot affect its results, "
+            "add reuse_reason='why', which the report will show; otherwise leave out reuse"
+        )
+    proofs, same, passed = _proofs(old), set(), set()
+    for row_id in rows.keys() & old.shard_of.keys():
+        row, pool = rows[row_id], choose(rows[row_id], site.pools)[0]
+        image = old.plan.pools[old.shards[old.shard_of[row_id]].pool].image
+        alike = _work(row) == _work(old.rows[row_id]) and assets.used_by(row_id, frozen) == assets.used_by(
+            row_id, old.plan.assets
+        )
+        # Latency measured beside other calls is not the latency that this run is after.
+        measured = not row.provider or config.purpose != "latency" or old.plan.purpose == "latency"
+        if pool and alike and measured and image == site.pools[pool].image_name:
+            same.add(row_id)
+            passed.update([row_id] if row_id in proofs and proofs[row_id].result.outcome == "passed" else [])
+    for row_id in producers_first(list(rows.values())):
+        if row_id in same and not passed.issuperset(rows[row_id].depends_on):
+            same.discard(row_id)
+            passed.discard(row_id)
+    failed = {row_id for row_id, ruling in old.history.rulings.items() if ruling.failure_class == "agent_behavior"}
+    return Reuse(
+        run_id=old.plan.run_id,
+        run_uid=old.plan.run_uid,
+        root=str(old.layout.root.absolute()),
+        row_ids=tuple(row_id for row_id in rows if row_id in passed),
+        code_changes=tuple(dict.fromkeys([*changes, *(old.plan.reuse.code_changes if old.plan.reuse else ())])),
+        reason="; ".join(
+            filter(None, [config.reuse_reason if changes else "", old.plan.reuse.reason if old.plan.reuse else ""])
+        ),
+        retried=tuple(sorted(same & (old.retried | (set() if changes else failed)))),
+    )
+
+
+def take_over(run: Run, config: Config) -> None:
+    """Give each reused shard a first attempt made of links to the old files, so this run stands on its own."""
+    reuse = run.plan.reuse
+    wanted = set(reuse.row_ids) if reuse else set()
+    shards = [
+        each for each in run.plan.shards if each.row_ids[0] in wanted and not run.history.attempts.get(each.shard_id)
+    ]
+    if not reuse or not shards:
+        return
+    old = Run.open(Path(reuse.root))
+    if old.plan.run_uid != reuse.run_uid:
+        raise Refusal(
+            f"{reuse.root} is no longer the run that {run.layout.root} reuses; put it back, or use a new run_root"
+        )
+    proofs = _proofs(old)
+    for shard in shards:
+        _import(run, config, shard, old, {row_id: proofs[row_id] for row_id in shard.row_ids if row_id in proofs})
+
+
+def _import(run: Run, config: Config, shard: Shard, old: Run, proofs: Mapping[str, Proof]) -> None:
+    task = tasks.make_task(run, tasks.make_spec(run, config, shard, list(proofs), target=""), "")
+    pending = msgspec.structs.replace(tasks.save(run, task, None, {}), state="reused")
+    shutil.rmtree(task.folder, ignore_errors=True)  # No receipt knows it: an import that was cut short.
+    journal = []
+    for row_id, proof in proofs.items():
+        source, target = old.row_dir(row_id), task.folder / "rows" / row_id
+        assert source
+        shutil.copytree(source, target, symlinks=True, copy_function=files.link, ignore=_irregular)
+        origin = proof.result.reused_from or old.plan.run_id
+        result = msgspec.structs.replace(proof.result, shard_id=shard.shard_id, attempt=1, reused_from=origin)
+        journal.append(files.encode(result) + b"\n")
+        files.write(target / evidence.RESULT, journal[-1])
+    files.write(task.folder / evidence.JOURNAL, b"".join(journal))
+    settlement = settle(run, Attempt(pending), Status("ended", f"reused from {old.plan.run_id}"))
+    run.ledger.append(pending, settlement.receipt)
+
+
+def _irregular(folder: str, names: list[str]) -> list[str]:
+    """Sockets and pipes, which are not evidence."""
+    with os.scandir(folder) as listing:
+        return [entry.name for entry in listing if not (entry.is_file() or entry.is_dir() or entry.is_symlink())]

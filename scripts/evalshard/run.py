@@ -1,0 +1,189 @@
+"""An open run root: its plan, its frozen rows and its ledger."""
+
+import json
+import os
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from evalshard import files
+from evalshard.errors import Refusal
+from evalshard.history import Attempt, History
+from evalshard.layout import Layout
+from evalshard.ledger import Ledger
+from evalshard.manifest.model import Row
+from evalshard.records import FORMAT, Event, Identity, Plan, Receipt, Shard
+from evalshard.worker.credentials import Mask, credentials
+from evalshard.worker.evidence import sha256
+
+# The name under which rows that no pool can take are published.
+UNPLACED = "unplaced"
+PRIOR = "runtime_map_prior"
+
+
+class Damaged(Refusal):
+    """The plan, the rows or the ledger are not as they were written, so nothing else can be trusted."""
+
+
+class Run:
+    def __init__(self, root: Path, plan: Plan, rows: Iterable[Row]) -> None:
+        self.layout = Layout(root)
+        self.all_rows = {row.id: row for row in rows}
+        self.rows = {row.id: row for row in self.all_rows.values() if row.selection == "selected"}
+        self.history = History()
+        self.ledger = Ledger(self.layout.ledger, self.history.apply)
+        self.use(plan)
+
+    @classmethod
+    def open(cls, root: Path) -> "Run":
+        layout = Layout(root)
+        if not layout.plan.exists():
+            if layout.attempts.exists():
+                raise Damaged(f"{layout.plan} is missing; restore it from a copy, or use a new run_root")
+            raise Refusal(f"{root} is not a run root: it has no ops/plan.json")
+        plan_data, rows_data = layout.plan.read_bytes(), files.read_if_there(layout.frozen_rows) or b""
+        advice = "restore it from a copy, or use a new run_root"
+        try:
+            version = msgspec.json.decode(plan_data, type=_Versioned).format
+            if version > FORMAT:
+                raise Refusal(f"{root} was written in format {version}, by a newer evalshard; upgrade to open it")
+            plan = msgspec.json.decode(plan_data, type=Plan)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise Damaged(f"{layout.plan} is damaged ({error}); {advice}") from None
+        intact = sha256(rows_data) == plan.rows_sha256
+        run = cls(root, plan, msgspec.json.decode(rows_data, type=list[Row]) if intact else ())
+        run.ledger.refresh()
+        if run.ledger.broken_lines or not run.history.planned:
+            what = (
+                f"was changed at or before line {run.ledger.broken_lines[0]}"
+                if run.ledger.broken_lines
+                else "is missing"
+            )
+            raise Damaged(f"{layout.ledger} {what}; {advice}")
+        # A receipt precedes its plan, so after a kill the plan may be one of those before the last.
+        trusted = run.history.planned[-1:] if run.history.report_is_current else run.history.planned
+        if not any(sha256(plan_data) in receipt.files.values() for receipt in trusted):
+            if layout.plan.read_bytes() != plan_data:
+                return cls.open(root)
+            raise Damaged(f"{layout.plan} is not the plan that {layout.ledger} records; {advice}")
+        if not intact:
+            raise Damaged(f"{layout.frozen_rows} is missing or was changed; {advice}")
+        return run
+
+    def use(self, plan: Plan) -> None:
+        self.plan = plan
+        self.shards = {shard.shard_id: shard for shard in plan.shards}
+        self.shard_of = {row_id: shard.shard_id for shard in plan.shards for row_id in shard.row_ids}
+
+    def save(self, plan: Plan) -> None:
+        data = files.pretty(plan)
+        name = self.layout.relative(self.layout.plan)
+        self.ledger.append(Receipt(event="planned", state=plan.state, files={name: sha256(data)}), durable=True)
+        files.write(self.layout.plan, data, durable=True)
+        self.use(plan)
+
+    @property
+    def workdir(self) -> Path:
+        return self.layout.snapshot.absolute() if self.plan.code.snapshot_sha256 else Path(self.plan.code.workdir)
+
+    @cached_property
+    def document(self) -> dict[str, Any]:
+        """The frozen Roboclaws manifest."""
+        document: dict[str, Any] = json.loads(self.layout.manifest(self.plan.manifest_name).read_bytes())
+        return document
+
+    @cached_property
+    def env_names(self) -> tuple[str, ...]:
+        """The variables declared for any row of the manifest, in scope or not."""
+        declared = {row.env_names for row in self.all_rows.values()}
+        return tuple(sorted({name for names in declared for name in names}.union(self.plan.secrets)))
+
+    @cached_property
+    def mask(self) -> Mask:
+        return Mask(credentials(os.environ, self.env_names))
+
+    @property
+    def retried(self) -> set[str]:
+        """Rows that got another chance after the thing under test had failed."""
+        return self.history.marked.union(self.plan.reuse.retried if self.plan.reuse else ())
+
+    def members(self, shard_id: str) -> tuple[str, ...]:
+        if shard_id == UNPLACED:
+            return tuple(row_id for ruling in self.plan.blocked for row_id in ruling.row_ids)
+        return self.shards[shard_id].row_ids
+
+    def by_shard(self, row_ids: Iterable[str]) -> dict[str, tuple[str, ...]]:
+        grouped = defaultdict(list)
+        for row_id in row_ids:
+            grouped[self.shard_of.get(row_id, UNPLACED)].append(row_id)
+        return {shard_id: tuple(members) for shard_id, members in grouped.items()}
+
+    def open_rows(self, shard_id: str) -> list[str]:
+        source, rulings = self.history.source, self.history.rulings
+        return [row_id for row_id in self.members(shard_id) if row_id not in source and row_id not in rulings]
+
+    def sample(self, shard: Shard) -> Row:
+        """A shard's rows agree in resources, needs, secrets and producers, so one stands for all."""
+        return self.rows[shard.row_ids[0]]
+
+    def producers(self, shard: Shard) -> list[str]:
+        return [self.shard_of[row_id] for row_id in self.sample(shard).depends_on if row_id in self.shard_of]
+
+    def row_dir(self, row_id: str) -> Path | None:
+        """The folder of the row's accepted attempt, or else of the last one that started it."""
+        accepted = self.history.source.get(row_id)
+        for attempt in (
+            [accepted] if accepted else reversed(self.history.attempts.get(self.shard_of.get(row_id, ""), []))
+        ):
+            folder = self.layout.attempt_rows(*attempt.key) / row_id
+            if folder.is_dir():
+                return folder
+        return None
+
+    def identity(self, shard_id: str, attempt: int, row_ids: Iterable[str], pool: str) -> Identity:
+        plan = self.plan
+        assets = {name: asset.sha256 for name, asset in sorted(plan.assets.items())}
+        image = plan.pools[pool].image if pool in plan.pools else ""
+        return Identity(
+            run_uid=plan.run_uid,
+            shard_id=shard_id,
+            attempt=attempt,
+            row_ids=tuple(row_ids),
+            worker_pool=pool,
+            code_commit=plan.code.commit,
+            snapshot_sha256=plan.code.snapshot_sha256,
+            source_manifest_sha256=plan.source_manifest_sha256,
+            asset_manifest_sha256=files.digest(assets) if assets else "",
+            expected_image_digest=plan.preflight.get(pool, {}).get("image_digest") or image.partition("@")[2],
+        )
+
+    def receipt(self, event: Event, attempt: Attempt, **values: Any) -> Receipt:
+        """A later receipt of an attempt, with the identities of its first."""
+        fresh = {"task_id": attempt.task_id, "files": {}, "command_sha256": {}, "state": event}
+        return msgspec.structs.replace(attempt.pending, event=event, **(fresh | values))
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def take_lock(layout: Layout, wait_s: float = 0.2) -> int:
+    """Become the run's only driver. The short wait outlasts a `status` that is looking at the lock."""
+    deadline = time.monotonic() + wait_s
+    while (fd := files.try_lock(layout.lock)) is None:
+        if time.monotonic() > deadline:
+            raise Refusal(
+                f"another driver is already running on {layout.root} ({layout.lock.read_text().strip()}); "
+                f"follow it with `evalshard status {layout.root} --watch`, "
+                f"or end it with `evalshard stop {layout.root}`"
+            )
+        time.sleep(0.02)
+    os.ftruncate(fd, 0)
+    os.write(fd, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+    return fd

@@ -1,0 +1,73 @@
+"""Generates schemas/ from the types that read and write each file: `python -m evalshard.schemas`.
+
+A module outside the core names its own files in a `SCHEMAS` mapping.
+"""
+
+import pkgutil
+from importlib import import_module
+from typing import Any
+
+import msgspec
+
+import evalshard
+from evalshard import files, records, snapshot
+from evalshard.backends import POOL_TYPES, pool_type
+from evalshard.config import Config
+from evalshard.manifest import RESULTS_SCHEMA
+from evalshard.manifest.forms import Document
+from evalshard.manifest.model import Row
+from evalshard.manifest.roboclaws import SCHEMA, HarnessManifest
+from evalshard.site import SiteFile
+
+_TYPES: dict[str, Any] = {
+    "config": Config,
+    "manifest": Document,
+    "roboclaws-manifest": HarnessManifest,
+    "rows": list[Row],
+    "code": snapshot.Listing,
+    "plan": records.Plan,
+    "receipt": records.Receipt,
+    "spec": records.Spec,
+    "marker": records.Marker,
+    "row-result": records.RowResult,
+    "collection": records.Collection,
+    "eval-harness": records.Merged,
+}
+
+
+def generate() -> dict[str, bytes]:
+    types = dict(_TYPES)
+    for module in pkgutil.walk_packages(evalshard.__path__, "evalshard."):
+        if not module.name.endswith("__main__"):
+            types |= getattr(import_module(module.name), "SCHEMAS", {})
+    schemas = {name: msgspec.json.schema(kind) for name, kind in types.items()} | {"site": _site()}
+    _as_typed(schemas["manifest"]["$defs"]["Entry"]["properties"])
+    schemas["eval-harness"]["$defs"]["Merged"]["properties"]["schema"] = {"enum": [RESULTS_SCHEMA, SCHEMA]}
+    head = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return {f"{name}.schema.json": files.pretty(head | schema) for name, schema in schemas.items()}
+
+
+def _site() -> dict[str, Any]:
+    backends = [name for name in POOL_TYPES if name != "stock"]
+    (site, *pools), definitions = msgspec.json.schema_components([SiteFile, *map(pool_type, backends)])
+    for backend in backends:
+        properties = definitions[pool_type(backend).__name__]["properties"]
+        for key, schema in properties.items():
+            variable = {"type": "string", "pattern": r"\$\{"}
+            notes = {note: schema.pop(note) for note in ("description", "default") if note in schema}
+            properties[key] = notes | ({"const": backend} if key == "backend" else {"anyOf": [schema, variable]})
+    definitions["SiteFile"]["properties"]["pools"]["additionalProperties"] = {"oneOf": pools}
+    return site | {"$defs": definitions}
+
+
+def _as_typed(value: Any) -> None:
+    """A manifest's numbers are read as the text that was typed, but an editor that checks it sees numbers."""
+    if isinstance(value, dict) and {"type": "boolean"} in value.get("anyOf", ()):
+        value["anyOf"].append({"type": "number"})
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _as_typed(item)
+
+
+if __name__ == "__main__":
+    for file_name, content in generate().items():
+        files.write(evalshard.workflow_file("schemas") / file_name, content)

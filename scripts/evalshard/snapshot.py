@@ -1,0 +1,188 @@
+"""The code that rows run: which files it is, its frozen copy, and what has changed since."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Collection, Iterator
+from fnmatch import fnmatchcase
+from itertools import islice
+from pathlib import Path
+
+from msgspec import Struct
+
+from evalshard import files
+from evalshard.errors import Refusal
+from evalshard.layout import Layout
+from evalshard.records import Code
+from evalshard.worker import evidence
+
+LARGE_BYTES = 100 << 20
+CACHES = ("__pycache__", ".snakemake", ".*_cache", ".hypothesis", ".DS_Store")
+CONSOLE_LOGS = ("nohup.out", "slurm-*.out")
+SOURCE_SUFFIXES = (".py", ".sh")
+MOST_FOLDERS_OUTSIDE_GIT = 2000
+
+
+class Listing(Struct, frozen=True, kw_only=True):
+    """ops/source/code.json: the files of the working directory when the run was frozen."""
+
+    in_git: bool
+    code: dict[str, str]
+    # The manifest, config and profiles, which are copied but are not code.
+    settings: dict[str, str] = {}
+    # Ignored paths, and code too large to copy.
+    linked: tuple[str, ...] = ()
+
+
+def _git(folder: Path, *arguments: str) -> str | None:
+    if not shutil.which("git"):
+        return None
+    answer = subprocess.run(["git", "--no-optional-locks", *arguments], cwd=folder, capture_output=True, check=False)
+    if b"dubious ownership" in answer.stderr:
+        raise Refusal(
+            f"git refuses to read {folder}, which another user owns; mark it a safe.directory, or set snapshot=false"
+        )
+    return os.fsdecode(answer.stdout) if answer.returncode == 0 else None
+
+
+def _ls(folder: Path, *options: str) -> list[str]:
+    listed = _git(folder, "ls-files", "-z", "--exclude-standard", *options)
+    if listed is None:
+        raise Refusal(f"`git ls-files` fails in {folder}; repair the repository, or set snapshot=false")
+    return sorted({name.rstrip("/") for name in listed.split("\0") if name})
+
+
+def _named(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatchcase(part, pattern) for part in name.split("/") for pattern in patterns)
+
+
+def _digest(path: Path) -> str:
+    return evidence.LINK + os.readlink(path) if path.is_symlink() else evidence.file_sha256(path)
+
+
+def _git_names(folder: Path, prefix: str = "") -> Iterator[tuple[str, bool]]:
+    """Each path, and whether git ignores it."""
+    for name in _ls(folder, "--cached", "--others"):
+        if (folder / name / ".git").exists() and not (folder / name).is_symlink():
+            yield from _git_names(folder / name, f"{prefix}{name}/")
+        elif (folder / name).is_file() or (folder / name).is_symlink():
+            yield prefix + name, False
+    for name in _ls(folder, "--others", "--ignored", "--directory"):
+        yield prefix + name, True
+
+
+def _source_names(folder: Path) -> Iterator[tuple[str, bool]]:
+    """Outside git nothing says what is code, so scripts nearby are all that `reuse` can compare."""
+    for parent, folders, names in islice(os.walk(folder), MOST_FOLDERS_OUTSIDE_GIT):
+        foreign = "pyvenv.cfg" in names or "conda-meta" in folders or Layout(Path(parent)).lock.exists()
+        folders[:] = [] if foreign else sorted(name for name in folders if not name.startswith("."))
+        for path in () if foreign else (Path(parent, name) for name in names if name.endswith(SOURCE_SUFFIXES)):
+            if os.access(path, os.R_OK) and path.is_file():
+                yield str(path.relative_to(folder)), False
+
+
+def _around(path: Path, root: Path) -> Iterator[Path]:
+    """The path, or else its parts other than the run root, to which a link would make a loop."""
+    if path in root.parents and not path.is_symlink():
+        for child in sorted(path.iterdir()):
+            yield from _around(child, root)
+    elif not path.is_relative_to(root):
+        yield path
+
+
+def _is_console(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return any(os.path.samestat(path.lstat(), os.fstat(fd)) for fd in (1, 2))
+    return False
+
+
+def survey(workdir: Path, root: Path, settings: Collection[Path], large: Listing | None = None) -> Listing:
+    """List and digest the working directory. Large files keep the digests they have in `large`."""
+    root = root.resolve()
+    in_git = (
+        _git(workdir, "rev-parse", "--show-toplevel") is not None and _git(workdir, "check-ignore", "-q", ".") is None
+    )
+    not_code = {os.path.relpath(path, workdir) for path in settings}
+    code, other, linked = {}, {}, []
+    for name, ignored in _git_names(workdir) if in_git else _source_names(workdir):
+        path = workdir / name
+        if _named(name, CACHES) or path.is_relative_to(root):
+            continue
+        if ignored:
+            linked += [str(part.relative_to(workdir)) for part in _around(path, root)]
+        elif name in not_code or name.startswith("profiles/") or _named(name, CONSOLE_LOGS) or _is_console(path):
+            other[name] = _digest(path)
+        elif path.lstat().st_size > LARGE_BYTES:
+            code[name] = large.code[name] if large and name in large.linked and name in large.code else _digest(path)
+            linked.append(name)
+        else:
+            code[name] = _digest(path)
+    whole = set(linked)
+    outermost = [name for name in sorted(whole) if not whole.intersection(map(str, Path(name).parents))]
+    return Listing(in_git=in_git, code=dict(sorted(code.items())), settings=other, linked=tuple(outermost))
+
+
+def differences(old: Listing, new: Listing) -> list[str]:
+    names = (old.code.keys() | new.code.keys()) - old.settings.keys() - new.settings.keys()
+    return sorted(name for name in names if old.code.get(name) != new.code.get(name))
+
+
+def take(workdir: Path, layout: Layout, listing: Listing, *, copy: bool) -> Code:
+    """Record the listing and, in a git project, copy the files that it names."""
+    commit = (_git(workdir, "rev-parse", "HEAD") or "").strip() if listing.in_git else ""
+    copied = copy and listing.in_git
+    shutil.rmtree(layout.snapshot, ignore_errors=True)  # Only a freeze that was cut short has left one.
+    if copied:
+        _copy(workdir, layout.snapshot, listing)
+    return Code(
+        commit=commit,
+        dirty=listing.in_git and (not commit or _uncommitted(workdir, listing)),
+        snapshot_sha256=files.digest(listing.code) if copied else "",
+        listing_sha256=files.write(layout.code_listing, files.pretty(listing), durable=True),
+        workdir=str(workdir),
+        python_path=_own_imports(workdir, listing) if copied else (),
+    )
+
+
+def _copy(workdir: Path, target: Path, listing: Listing) -> None:
+    target.mkdir(parents=True)
+    linked = set(listing.linked)
+    for name in dict.fromkeys([*listing.code, *listing.settings, *linked]):
+        source, copy = workdir / name, target / name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if name in linked or (source.is_symlink() and not source.resolve().is_relative_to(workdir)):
+            copy.symlink_to(source)
+            continue
+        shutil.copy2(source, copy, follow_symlinks=False)
+        if name in listing.code and _digest(copy) != listing.code[name]:
+            raise Refusal(
+                f"{source} changed while it was being frozen; run the same command again, or have git ignore it"
+            )
+
+
+def _uncommitted(workdir: Path, listing: Listing) -> bool:
+    changed = (_git(workdir, "diff", "HEAD", "--name-only", "--relative", "-z") or "").split("\0")
+    names = [*filter(None, changed), *_ls(workdir, "--others")]
+    return any(name not in listing.settings and not _named(name, CACHES) for name in names)
+
+
+def _own_imports(workdir: Path, listing: Listing) -> tuple[str, ...]:
+    """An editable install points at the live files, so rows must find the frozen ones first."""
+    folders = {str(parent) for name in listing.code if name.endswith(".py") for parent in Path(name).parents}
+    inside = [os.path.relpath(entry, workdir) for entry in sys.path[1:] if os.path.isabs(entry)]
+    return tuple(dict.fromkeys(entry for entry in inside if entry in folders))
+
+
+def leftovers(layout: Layout, listing: Listing) -> dict[str, str]:
+    """How the snapshot differs from its listing: "" for a new file, "deleted", or a changed file's digest."""
+    found = evidence.entries(str(layout.snapshot)) if layout.snapshot.is_dir() else {}
+    frozen = {evidence.printable(name): digest for name, digest in (listing.code | listing.settings).items()}
+    links = {*listing.linked, *(name for name, digest in frozen.items() if digest.startswith(evidence.LINK))}
+    changed = {name: "" for name in found.keys() - frozen.keys() - links if not _named(name, CACHES)}
+    for name in frozen.keys() - links - listing.settings.keys():
+        digest = evidence.entry_digest(found[name]) if name in found else "deleted"
+        if digest != frozen[name]:
+            changed[name] = digest
+    return dict(sorted(changed.items()))

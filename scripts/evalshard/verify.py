@@ -1,0 +1,154 @@
+"""Verifies one attempt: its spec, marker, journal, results and files must agree with each other and its receipts."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from evalshard import files
+from evalshard.history import Attempt
+from evalshard.records import Identity, Marker, Problem, ProblemKind, RowResult, Spec
+from evalshard.run import Run
+from evalshard.worker import evidence
+
+CLUTTER = ".DS_Store"
+_EMPTY = evidence.sha256(b"")
+decode_result = msgspec.json.Decoder(RowResult).decode
+
+
+class Proof(NamedTuple):
+    """A row's result, its exact bytes, and the inode of each of its files as it was verified."""
+
+    result: RowResult
+    raw: bytes
+    inodes: dict[str, int]
+
+
+@dataclass
+class Findings:
+    marker: Marker | None = None
+    proofs: dict[str, Proof] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+
+def recorded_files(run: Run, digests: Mapping[str, str], row_ids: Iterable[str] = ()) -> Iterator[Problem]:
+    """Compare files with the digests that a receipt holds for them."""
+    for name, digest in digests.items():
+        path = run.layout.root / name
+        found = evidence.file_sha256(path) if path.is_file() else ""
+        if found != digest:
+            yield _difference(name, found, tuple(row_ids))
+
+
+def _difference(path: str, found: str, row_ids: tuple[str, ...]) -> Problem:
+    # A power cut can leave a file with its name and none of its content.
+    if found in ("", _EMPTY):
+        return Problem(kind="missing", path=path, detail="is empty" if found else "is missing", row_ids=row_ids)
+    return Problem(kind="mismatched", path=path, detail="was changed after it was recorded", row_ids=row_ids)
+
+
+def compare_folder(
+    root: str, folder: str, row_id: str, expected: Mapping[str, str], same: Mapping[str, int] = {}
+) -> tuple[dict[str, int], list[Problem]]:
+    """Hold a row's folder to its digests. A hard link to a file in `same` is not read a second time."""
+    try:
+        found = evidence.entries(f"{root}/{folder}")
+    except (FileNotFoundError, NotADirectoryError):
+        return {}, [_difference(folder, "", (row_id,))]
+    inodes, problems = {}, []
+    for name, digest in expected.items():
+        entry = found.pop(name, None)
+        actual = "" if entry is None else digest if same.get(name) == entry.inode() else evidence.entry_digest(entry)
+        if entry and (actual == digest or digest == evidence.UNREADABLE):
+            inodes[name] = entry.inode()
+        else:
+            problems.append(_difference(f"{folder}/{name}", actual, (row_id,)))
+    for name in sorted(found):
+        if not name.endswith(CLUTTER) and not (name.startswith(evidence.RESULT) and name.endswith(".partial")):
+            detail = "was added after the row finished; move it out"
+            problems.append(Problem(kind="mismatched", path=f"{folder}/{name}", detail=detail, row_ids=(row_id,)))
+    return inodes, problems
+
+
+def expected_files(result: RowResult, raw: bytes) -> dict[str, str]:
+    return result.artifacts | {evidence.RESULT: evidence.sha256(raw)}
+
+
+def verify_attempt(
+    run: Run, attempt: Attempt, sealed: Mapping[str, str], row_ids: Iterable[str] | None = None
+) -> Findings:
+    """`sealed` has the digests of the marker and the journal. Only the folders of `row_ids` are read."""
+    layout, everyone = run.layout, attempt.pending.row_ids
+    found = Findings(problems=[*recorded_files(run, {**attempt.pending.files, **sealed}, everyone)])
+    if found.problems or not sealed:
+        return found
+    marker_name = next(name for name in sealed if name.endswith(evidence.MARKER))
+    journal_path = layout.attempt(*attempt.key) / evidence.JOURNAL
+
+    def reject(kind: ProblemKind, path: str, detail: str, named: Iterable[str] = everyone) -> None:
+        found.problems.append(Problem(kind=kind, path=path, detail=detail, row_ids=tuple(named)))
+
+    spec_name, journal_name = layout.relative(layout.spec(*attempt.key)), layout.relative(journal_path)
+    try:
+        spec = msgspec.json.decode(layout.spec(*attempt.key).read_bytes(), type=Spec)
+        found.marker = marker = msgspec.json.decode((layout.root / marker_name).read_bytes(), type=Marker)
+        lines = [(decode_result(raw), raw) for raw in evidence.result_lines(journal_path.read_bytes())]
+    except (msgspec.DecodeError, UnicodeError) as error:
+        reject("mismatched", marker_name, f"or the journal beside it cannot be read: {error}")
+        return found
+    differing = [key for key in Identity.__struct_fields__ if getattr(marker, key) != getattr(spec.identity, key)]
+    differing += ["spec_sha256"] * (marker.spec_sha256 != attempt.pending.files[spec_name])
+    if differing:
+        reject("mismatched", marker_name, f"disagrees with {spec_name} in {', '.join(differing)}")
+    allowed, results = set(everyone), {}
+    for result, raw in lines:
+        if result.row_id in results:
+            reject("duplicate", journal_name, "holds two results for one row", [result.row_id])
+        elif result.row_id in allowed and marker.results.get(result.row_id) != evidence.sha256(raw):
+            reject("mismatched", marker_name, "does not vouch for the result in the journal", [result.row_id])
+        results[result.row_id] = (result, raw)
+    if absent := sorted(marker.results.keys() & allowed - results.keys()):
+        reject("missing", journal_name, "lacks a result that the marker names", absent)
+    rows_folder = layout.attempt_rows(*attempt.key)
+    rows_name, root = layout.relative(rows_folder), str(layout.root)
+    present = os.listdir(rows_folder) if rows_folder.is_dir() else []
+    for row_id in sorted({*present, *results, *marker.results} - allowed - {CLUTTER}):
+        kind: ProblemKind = "duplicate" if row_id in run.rows else "unknown"
+        reject(kind, f"{rows_name}/{row_id}", "is a row that this attempt was not given", [row_id])
+    tainted = set() if not found.problems else {row_id for problem in found.problems for row_id in problem.row_ids}
+    for row_id in everyone if row_ids is None else row_ids:
+        if row_id not in results or row_id in tainted:
+            continue
+        result, raw = results[row_id]
+        inodes, problems = compare_folder(root, f"{rows_name}/{row_id}", row_id, expected_files(result, raw))
+        if (result.shard_id, result.attempt) != attempt.key or files.digest(result.command) != run.plan.command_sha256[
+            row_id
+        ]:
+            reject(
+                "mismatched", f"{rows_name}/{row_id}/{evidence.RESULT}", "is of another attempt or command", [row_id]
+            )
+        elif problems:
+            found.problems += problems
+        else:
+            found.proofs[row_id] = Proof(result, raw, inodes)
+    return found
+
+
+def restore_results(run: Run, attempt: Attempt, problems: Iterable[Problem]) -> bool:
+    """Write a lost row_result.json again from the journal, which has its bytes. Says whether there was any."""
+    lost = {
+        problem.row_ids[0]
+        for problem in problems
+        if problem.kind == "missing" and problem.path.endswith(f"/rows/{problem.row_ids[0]}/{evidence.RESULT}")
+    }
+    journal = files.read_if_there(run.layout.attempt(*attempt.key) / evidence.JOURNAL) if lost else None
+    restored = False
+    for raw in evidence.result_lines(journal or b""):
+        row_id = decode_result(raw).row_id
+        path = run.layout.attempt_rows(*attempt.key) / row_id / evidence.RESULT
+        if row_id in lost and path.parent.is_dir() and not files.read_if_there(path):
+            files.write(path, raw)
+            restored = True
+    return restored

@@ -1,0 +1,57 @@
+"""Hands Snakemake's shard jobs to evalshard's lifecycle. Every Snakemake imports this, so it imports nothing heavy."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Optional
+
+from snakemake_interface_common.exceptions import WorkflowError
+from snakemake_interface_executor_plugins.executors.base import AbstractExecutor, SubmittedJobInfo
+from snakemake_interface_executor_plugins.settings import CommonSettings, ExecutorSettingsBase
+
+if TYPE_CHECKING:
+    from evalshard.driver import Driver
+
+common_settings = CommonSettings(non_local_exec=True, implies_no_shared_fs=False, job_deploy_sources=False)
+
+
+@dataclass
+class ExecutorSettings(ExecutorSettingsBase):
+    # Snakemake's argument parser understands Optional, and not `| None`.
+    site: Optional[Path] = field(default=None, metadata={"help": "The site file, which says where rows run."})  # noqa: UP045
+
+    # Settings are built before the Snakefile is read, in dry runs too, but are not handed to it.
+    latest: ClassVar["ExecutorSettings | None"] = None
+
+    def __post_init__(self) -> None:
+        ExecutorSettings.latest = self
+
+
+class Executor(AbstractExecutor):
+    driver: ClassVar["Driver | None"] = None
+
+    def run_jobs(self, jobs: list[Any]) -> None:
+        from evalshard.errors import shown
+
+        foreign = [job.name for job in jobs if job.name != "run_shard"]
+        if self.driver is None or foreign:
+            raise WorkflowError(f"the evalshard executor runs only shards; mark {foreign[:1]} `localrule: True`")
+        with shown():
+            self.driver.offer(
+                {job.wildcards.shard: partial(self.report_job_success, SubmittedJobInfo(job)) for job in jobs}
+            )
+
+    def run_job(self, job: Any) -> None:
+        self.run_jobs([job])
+
+    def shutdown(self) -> None:
+        """The lifecycle's threads end with the process."""
+
+    def cancel(self) -> None:
+        """Tasks outlive a driver that fails, and the next one adopts them."""
+
+    def handle_job_success(self, job: Any) -> None:
+        """A shard is published before its job is reported."""
+
+    def handle_job_error(self, job: Any) -> None:
+        """A row's failure is an outcome, never a job's error."""
