@@ -1,0 +1,101 @@
+"""Finds the first real Python traceback in a log, and not a launcher's summary of it."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+HEADER = "Traceback (most recent call last):"
+MOST_LINES = 60
+MOST_CHARACTERS = 500
+# How far other ranks' lines may stretch one traceback, and how many tracebacks are looked at.
+_REACH, _MOST_TRIED = 2000, 50
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_DIGITS = re.compile(r"\d")
+# What torchrun, Ray, vLLM and srun put before each line of a process.
+_LABEL = re.compile(r"(?:\[\w+\]: ?|\([^()]*pid=\d+[^()]*\) | *\d+: )+(?:ERROR [^\]]*\] )?$|ERROR [^\]]*\] $")
+_EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(?:\(\w+\))?(?::(?: .*)?)?$")
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+# Python prints these and carries on.
+_HARMLESS = re.compile(r"Exception ignored|--- Logging error ---")
+# These only say that some other process failed.
+_SUMMARY = re.compile(
+    r"(?:[\w.]+\.)?(?:ChildFailedError|SignalException|ProcessExitedException|ProcessRaisedException|CalledProcessError"
+    r"|RayTaskError|RayActorError|ActorDiedError|WorkerCrashedError|TrainingFailedError|EngineDeadError)\b"
+    r"|RuntimeError: Engine core initialization failed"
+)
+
+
+class Traceback(NamedTuple):
+    text: str
+    # Its last line, such as `ValueError: bad shape`.
+    exception: str
+
+
+def first_traceback(log: str) -> Traceback | None:
+    """A launcher's summary is returned only where the log holds nothing better."""
+    if HEADER not in log:
+        return None
+    lines = _COLOUR.sub("", log).splitlines()
+    starts = [index for index, line in enumerate(lines) if line.rstrip().endswith(HEADER)]
+    summary = None
+    for start in starts[:_MOST_TRIED]:
+        if start and _HARMLESS.search(lines[start - 1]):
+            continue
+        found = _read(_own_lines(lines[start : start + _REACH]))
+        if found and not _SUMMARY.match(found.exception):
+            return found
+        summary = summary or found
+    return summary
+
+
+def first_traceback_in(path: Path, limit: int = 1 << 19) -> Traceback | None:
+    """Reads at most `limit` bytes from each end of the log."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(limit)
+            rest = max(len(head), path.stat().st_size - limit)
+            file.seek(rest)
+            return first_traceback((head + b"\n" * (rest > len(head)) + file.read(limit)).decode(errors="replace"))
+    except OSError:
+        return None
+
+
+def _own_lines(lines: list[str]) -> Iterator[str]:
+    """The lines of the process that printed the first one, without its label."""
+    match = _LABEL.search(lines[0].rstrip().removesuffix(HEADER)[-200:])
+    label = match[0] if match else ""
+    # A label may hold the time, which moves on; the numbers before it tell processes apart.
+    process, _, stamp = label.partition("ERROR ")
+    timed = re.compile("ERROR " + _DIGITS.sub(r"\\d", re.escape(stamp.rstrip())) + " ?" if stamp else "")
+    yield HEADER
+    for line in lines[1:]:
+        if line.startswith(process) and (own := timed.match(line, len(process))):
+            yield line[own.end() :].rstrip()
+
+
+def _read(lines: Iterator[str]) -> Traceback | None:
+    """One traceback with those chained to it. Other output between its lines is left out."""
+    kept: list[str] = []
+    exception, inside = "", True
+    for line in lines:
+        if not line:
+            continue
+        if line.startswith(_CHAINED):
+            kept += ["", line, ""]
+            inside = True
+        elif not inside:
+            break
+        elif line == HEADER or line.startswith(" "):
+            kept.append(line)
+        elif _EXCEPTION.match(line):
+            kept.append(line)
+            if not (exception and _SUMMARY.match(line)):
+                exception = line
+            # Ray follows its own error with the frames and the exception of the remote task.
+            inside = line.startswith("ray.exceptions.RayTaskError")
+    if not exception:
+        return None
+    if len(kept) > MOST_LINES:
+        kept = [*kept[:10], f"  [{len(kept) - MOST_LINES} lines left out]", *kept[10 - MOST_LINES :]]
+    return Traceback("\n".join(line[:MOST_CHARACTERS] for line in kept), exception[:MOST_CHARACTERS])
