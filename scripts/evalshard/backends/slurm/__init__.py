@@ -1,0 +1,1 @@
+"""Runs tasks as jobs of a SLURM cluster that shares a disk with the driver."""

@@ -1,0 +1,253 @@
+"""Asking SLURM about jobs, and what its states mean. Needs no run, and SLURM 20.11 or later."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from evalshard.backends.base import Cause, Phase, Status, Unreachable
+
+STATES: dict[str, tuple[Phase, Cause]] = {
+    "PENDING": ("queued", ""),
+    "CONFIGURING": ("queued", ""),
+    "POWER_UP_NODE": ("queued", ""),
+    "EXPEDITING": ("queued", ""),
+    "REQUEUED": ("queued", ""),
+    "REQUEUE_FED": ("queued", ""),
+    "REQUEUE_HOLD": ("queued", ""),
+    "RESV_DEL_HOLD": ("queued", ""),
+    "SPECIAL_EXIT": ("queued", ""),
+    # These two wait for their turn like a queued job, so their silence is no stall.
+    "SUSPENDED": ("queued", ""),
+    "STOPPED": ("queued", ""),
+    "RUNNING": ("running", ""),
+    "COMPLETING": ("running", ""),
+    "RESIZING": ("running", ""),
+    "SIGNALING": ("running", ""),
+    "STAGE_OUT": ("running", ""),
+    "COMPLETED": ("ended", ""),
+    "FAILED": ("ended", ""),
+    "BOOT_FAIL": ("ended", "infrastructure"),
+    "NODE_FAIL": ("ended", "infrastructure"),
+    "OUT_OF_MEMORY": ("ended", "infrastructure"),
+    "REVOKED": ("ended", "infrastructure"),
+    "PREEMPTED": ("ended", "preemption"),
+    "TIMEOUT": ("ended", "timeout"),
+    "DEADLINE": ("ended", "timeout"),
+    "CANCELLED": ("ended", "cancelled"),
+}
+# Reasons that are about the request itself, so no amount of waiting helps. PartitionNodeLimit is not one of them: it
+# is also given while nodes are down.
+_HOPELESS = re.compile(
+    r"DependencyNeverSatisfied|BadConstraints|Partition(TimeLimit|Config)|(Account|QOS)NotAllowed|MaxMemPerLimit"
+    r"|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
+)
+# Names, comments and paths may hold any character. This is also safe in the shell at the far end of ssh.
+SEPARATOR = "@@f0e1@@"
+# Field names of squeue and of sacct. sacct knows StdOut only from 24.05, and dependencies not at all.
+_FIELDS = {
+    "job_id": ("JobArrayID", "JobID"),
+    "raw_id": ("JobID", "JobIDRaw"),
+    "name": ("Name", "JobName"),
+    "state": ("State", "State"),
+    "reason": ("Reason", "Reason"),
+    "elapsed": ("TimeUsed", "Elapsed"),
+    "limit": ("TimeLimit", "Timelimit"),
+    "stdout": ("STDOUT", ""),
+    "work_dir": ("WorkDir", "WorkDir"),
+    "dependency": ("Dependency", ""),
+    "comment": ("Comment", "Comment"),
+    "exit": ("exit_code", "ExitCode"),
+    "submit": ("SubmitTime", "Submit"),
+    "start": ("StartTime", "Start"),
+    "end": ("EndTime", "End"),
+    "restarts": ("RestartCnt", ""),
+    "partition": ("Partition", "Partition"),
+    "nodes": ("NodeList", "NodeList"),
+    "user": ("UserName", "User"),
+}
+_JOB_ID = re.compile(r"\d+(\+\d+|_\d+|_\[[\d,:%.-]+\]?)?")
+# A user's defaults for their own squeue would hide jobs from ours.
+_FILTERS = ("ACCOUNT", "LICENSES", "NAMES", "PARTITION", "PRIORITY", "QOS", "STATES", "USERS")
+
+
+class NoAccounting(Unreachable):
+    """The site keeps no record of jobs, so asking again will not help."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One job, or one element of an array. What SLURM did not say is empty or None; times are Unix seconds."""
+
+    # 12, or 12_3 in an array; sacct gives elements that never started as one, 12_[4-9].
+    job_id: str
+    raw_id: str = ""
+    name: str = ""
+    # As printed, such as "CANCELLED by 123".
+    state: str
+    reason: str = ""
+    elapsed_s: int | None = None
+    limit_s: int | None = None
+    stdout: str = ""
+    work_dir: str = ""
+    dependency: str = ""
+    comment: str = ""
+    # 128 plus the signal, if one ended it.
+    exit_code: int | None = None
+    submitted_at: int | None = None
+    started_at: int | None = None
+    ended_at: int | None = None
+    restarts: int = 0
+    partition: str = ""
+    nodes: str = ""
+    user: str = ""
+
+    @property
+    def status(self) -> Status:
+        phase, cause = meaning(self.state)
+        if phase == "queued":
+            reason = self.reason if self.state == "PENDING" else self.state
+            # With several partitions, the reason is that of whichever was tried last.
+            hopeless = bool(_HOPELESS.fullmatch(reason)) and "," not in self.partition
+            return Status(phase, reason, "blocked" if hopeless else "", must_stop=hopeless)
+        return Status(phase, "" if phase == "running" else self.state, cause, self.exit_code)
+
+
+def meaning(state: str) -> tuple[Phase, Cause]:
+    """A state may be cut short, as in `OUT_OF_ME+`. One that is new to us, or cut too short to tell, is unknown."""
+    word = next(iter(state.upper().split()), "")
+    if word.endswith("+"):
+        meanings = {each for name, each in STATES.items() if name.startswith(word[:-1])}
+        return meanings.pop() if len(meanings) == 1 else ("unknown", "")
+    return STATES.get(word, ("unknown", ""))
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """How SLURM's commands are reached. Every method raises `Unreachable` when it gets no answer."""
+
+    # Such as ("ssh", "login"). Nothing is quoted, so `user` and `name` must be plain words.
+    prefix: Sequence[str] = ()
+    timeout_s: float = 60
+    # One cluster of a multi-cluster site.
+    name: str = ""
+
+    def run(
+        self, command: str, *arguments: str, environ: Mapping[str, str] | None = None, stdin: str = ""
+    ) -> subprocess.CompletedProcess[str]:
+        """Run a command to its end, whatever its exit code."""
+        env = ["env", *(f"-uSQUEUE_{name}" for name in _FILTERS), "SLURM_TIME_FORMAT=%s"]
+        asks = command in ("squeue", "sacct")
+        argv = [*self.prefix, *env * asks, command, *[f"--clusters={self.name}"] * bool(self.name), *arguments]
+        try:
+            done = subprocess.run(
+                argv, input=os.fsencode(stdin), capture_output=True, env=environ, timeout=self.timeout_s, check=False
+            )
+        except subprocess.TimeoutExpired:
+            raise Unreachable(f"{command} did not answer within {self.timeout_s:g} s") from None
+        except OSError as error:
+            raise Unreachable(f"cannot run {argv[0]}: {error.strerror}") from None
+        out, err = (data.decode(errors="replace") for data in (done.stdout, done.stderr))
+        return subprocess.CompletedProcess(argv, done.returncode, out, err)
+
+    def ask(self, command: str, *arguments: str) -> str:
+        done = self.run(command, *arguments)
+        if "accounting storage is disabled" in done.stderr:
+            raise NoAccounting("the site has no accounting")
+        # Some versions exit 0 after failing to reach their daemon.
+        if done.returncode or (f"{command}: error:" in done.stderr and not done.stdout.strip()):
+            lines = done.stderr.strip().splitlines()
+            raise Unreachable(lines[-1] if lines else f"{command} exited with {done.returncode}")
+        return done.stdout
+
+    def queue(self, user: str = "") -> list[Job]:
+        """The jobs that the controller knows, by default the caller's. It forgets one MinJobAge after its end."""
+        fields = {key: name for key, (name, _) in _FIELDS.items()}
+        layout = ",".join(f"{name}:{SEPARATOR}" for name in fields.values())
+        whose = f"--user={user}" if user else "--me"
+        text = self.ask("squeue", whose, "--all", "--array", "--noheader", "--states=all", f"--Format={layout}")
+        return list(_parse(text, list(fields)))
+
+    def accounting(self, *, since_s: float = 0, job_ids: Sequence[str] = (), user: str = "") -> list[Job]:
+        """Recorded jobs, by ID or from the last `since_s` seconds. A requeued job appears once for each of its runs."""
+        fields = {key: name for key, (_, name) in _FIELDS.items() if name}
+        arguments = ["--allocations", "--duplicates", "--noheader", "--parsable", f"--delimiter={SEPARATOR}"]
+        arguments += [f"--jobs={','.join(job_ids)}"] if job_ids else [f"--starttime=now-{int(since_s) + 1}"]
+        arguments += [f"--user={user}"] if user else []
+        return list(_parse(self.ask("sacct", *arguments, f"--format={','.join(fields.values())}"), list(fields)))
+
+
+def _parse(text: str, keys: Sequence[str]) -> Iterator[Job]:
+    """Every field ends with the separator, so line breaks mean nothing and a site's banner is passed over."""
+    values, index = text.split(SEPARATOR)[:-1], 0
+    while index + len(keys) <= len(values):
+        _, line_break, job_id = values[index].rpartition("\n")
+        if _JOB_ID.fullmatch(job_id) and (line_break or not index):
+            yield _job(dict(zip(keys, [job_id, *values[index + 1 : index + len(keys)]], strict=True)))
+            index += len(keys)
+        else:
+            index += 1
+
+
+def _job(fields: Mapping[str, str]) -> Job:
+    def text(key: str) -> str:
+        value = fields.get(key, "")
+        return "" if value in ("(null)", "None", "None assigned", "N/A") else value
+
+    def number(key: str) -> int | None:
+        return int(fields[key]) if fields.get(key, "").isdecimal() else None
+
+    phase = meaning(fields["state"])[0]
+    return Job(
+        job_id=fields["job_id"],
+        raw_id=fields["raw_id"],
+        name=fields["name"],
+        state=fields["state"],
+        reason=text("reason"),
+        elapsed_s=seconds(fields["elapsed"]),
+        limit_s=seconds(fields["limit"]),
+        stdout=_log_path(text("stdout"), fields),
+        work_dir=text("work_dir"),
+        dependency=text("dependency"),
+        comment=text("comment"),
+        exit_code=_exit_code(fields["exit"]) if phase == "ended" else None,
+        submitted_at=number("submit"),
+        # For a job that has not got that far, these two are only estimates.
+        started_at=number("start") if fields["state"] != "PENDING" else None,
+        ended_at=number("end") if phase == "ended" else None,
+        restarts=number("restarts") or 0,
+        partition=text("partition"),
+        nodes=text("nodes"),
+        user=text("user"),
+    )
+
+
+def seconds(duration: str) -> int | None:
+    """[days-][hours:]minutes:seconds, as SLURM prints it; None for UNLIMITED and the like."""
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", duration)
+    if not match:
+        return None
+    days, hours, minutes, rest = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + rest
+
+
+def _exit_code(text: str) -> int | None:
+    """sacct prints code:signal, and squeue the status as wait(2) gives it."""
+    if not re.fullmatch(r"\d+(:\d+)?", text):
+        return None
+    code, signal = map(int, text.split(":")) if ":" in text else (int(text) >> 8 & 0xFF, int(text) & 0x7F)
+    return 128 + signal if 0 < signal < 65 else code
+
+
+def _log_path(pattern: str, fields: Mapping[str, str]) -> str:
+    """Fill in sbatch's file name pattern, which squeue prints as it was given."""
+    array, _, element = fields["job_id"].partition("_")
+    values = {"A": array, "a": element or "4294967294", "j": fields["raw_id"], "u": fields["user"], "x": fields["name"]}
+
+    def fill(match: re.Match[str]) -> str:
+        value = "%" if match[2] == "%" else values.get(match[2], match[0])
+        return value.zfill(int(match[1] or 0)) if match[2] in "Aaj" else value
+
+    path = pattern.replace("\\", "") if "\\" in pattern else re.sub(r"%(\d{0,2})(.)", fill, pattern)
+    return path and os.path.join(fields["work_dir"], path)
