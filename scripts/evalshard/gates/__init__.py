@@ -1,0 +1,1 @@
+"""The gates around a formal run: preflight, smoke, pilot, approval, audit and publication."""

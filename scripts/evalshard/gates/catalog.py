@@ -1,0 +1,98 @@
+"""The catalog of the curated results folder. Entries are added, and never changed or removed."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from evalshard import files
+from evalshard.errors import Refusal, suggest
+from evalshard.gates.settings import project_gates
+from evalshard.layout import Layout
+from evalshard.worker.evidence import file_sha256
+
+FILE = "catalog.json"
+# What git sees of a published run. The evidence beside them is bulky, and stays ignored.
+TRACKED = (".gitignore", "eval_harness.md", "scores.csv")
+
+
+class Entry(msgspec.Struct, frozen=True, kw_only=True):
+    # The name and the start of the digest.
+    id: str
+    name: str
+    kind: Literal["run", "artifact"]
+    # Relative to the catalog.
+    path: str
+    # Of a run's ledger, which holds the digests of all else, or of an artifact's bytes.
+    sha256: str
+    run_id: str
+    run_uid: str
+    code_commit: str
+    verdict: str
+    complete_baseline: bool
+    published_at: str
+    published_by: str
+    # For an artifact: the row that made it, and the score by which it was ranked.
+    row_id: str = ""
+    score: str = ""
+    value: float | None = None
+
+
+class Catalog(msgspec.Struct, frozen=True, kw_only=True):
+    """catalog.json in the curated results folder, oldest entry first."""
+
+    schema: Literal["evalshard_catalog_v1"] = "evalshard_catalog_v1"
+    entries: tuple[Entry, ...]
+
+
+SCHEMAS = {"catalog": Catalog}
+
+
+def entries(folder: Path) -> tuple[Entry, ...]:
+    data = files.read_if_there(folder / FILE)
+    try:
+        return () if data is None else msgspec.json.decode(data, type=Catalog).entries
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Refusal(
+            f"{folder / FILE} is not a catalog of published results ({error}); restore it, or name another folder"
+        ) from None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Publishers take turns. The folder itself is the lock, so git finds no lock file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(fd)
+
+
+def add(folder: Path, entry: Entry) -> None:
+    files.write(folder / FILE, files.pretty(Catalog(entries=(*entries(folder), entry))), durable=True)
+
+
+def tracked_files(folder: Path) -> list[Path]:
+    """What publishing runs has added to the checkout, none of which is code."""
+    return [folder / FILE, *(path for name in TRACKED for path in folder.glob(f"*-{'[0-9a-f]' * 12}/{name}"))]
+
+
+def resolve(name: str, folder: Path | None = None) -> Path:
+    """The root of the published run with this identity, or of the latest one with this name."""
+    folder = folder or Path(project_gates().results)
+    runs = {key: entry for entry in entries(folder) if entry.kind == "run" for key in (entry.name, entry.id)}
+    if name not in runs:
+        raise Refusal(f"{name} is neither a run root nor a published run in {folder / FILE}; {suggest(name, runs)}")
+    root = folder / runs[name].path
+    ledger = Layout(root).ledger
+    if not ledger.is_file():
+        raise Refusal(f"the evidence of {runs[name].id} is not in {root}; copy that folder from where it was published")
+    if file_sha256(ledger) != runs[name].sha256:
+        raise Refusal(f"{root} was changed after it was published; restore it from a copy")
+    return root
