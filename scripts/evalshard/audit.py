@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from evalshard import files, snapshot
+from evalshard import files, leaks, snapshot
 from evalshard.records import Problem, RowResult, Ruling
 from evalshard.run import UNPLACED, Run
 from evalshard.verify import (
@@ -30,7 +30,7 @@ class Audit:
     evidence: list[Problem] = field(default_factory=list)
     # Damage to what was published, by shard; the attempts can restore it.
     published: dict[str, list[Problem]] = field(default_factory=dict)
-    # Changed sources, and files that no receipt accounts for.
+    # Changed sources, leaked credentials, and files that no receipt accounts for.
     other: list[Problem] = field(default_factory=list)
     leftovers: dict[str, str] = field(default_factory=dict)
 
@@ -40,7 +40,7 @@ class Audit:
 
 
 def audit(run: Run) -> Audit:
-    found = Audit(other=[*_strays(run), *_sources(run)])
+    found = Audit(other=[*_strays(run), *_sources(run), *leaks.scan(run)])
     for shard_id in (*run.shards, UNPLACED):
         proofs, problems = verify_shard(run, shard_id)
         found.results.update((row_id, proof.result) for row_id, proof in proofs.items())

@@ -70,6 +70,7 @@ def collect(run: Run, found: Audit, more: tuple[Problem, ...] = ()) -> Collected
         duplicate=tuple(named["duplicate"]),
         mismatched=tuple(named["mismatched"]),
         missing=(*named["missing"], *pending),
+        leaked=tuple(named["leaked"]),
         accepted=tuple(results),
         retried=tuple(sorted(run.retried)),
         snapshot_leftovers=found.leftovers,

@@ -1,5 +1,6 @@
 """Drafts a run from its inputs, and freezes it on disk."""
 
+import contextlib
 import os
 import re
 import uuid
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from evalshard import assets, files, plan, reuse, snapshot
+from evalshard import assets, durations, files, leaks, plan, reuse, snapshot
 from evalshard.config import Asset, Config
 from evalshard.errors import Refusal
 from evalshard.layout import Layout
@@ -18,7 +19,6 @@ from evalshard.publish import displace
 from evalshard.records import Code, Plan, PoolRecord
 from evalshard.run import PRIOR, Run
 from evalshard.site import Site
-from evalshard.worker.credentials import credentials
 from evalshard.worker.evidence import now, sha256
 
 IGNORE_ALL = b"# A run root is evidence, not source.\n*\n"
@@ -91,7 +91,11 @@ def draft(request: Request, manifest: Manifest, root: Path) -> Draft:
             bare, assets=frozen, reuse=reuse.find_reusable(old, selected, config, request.site, listing, frozen)
         )
     apart = set(bare.reuse.row_ids) if bare.reuse else set()
-    run = Run(root, plan.place(bare, selected, request.site.pools, apart=apart), rows)
+    source, learned = durations.learn(root, selected, Path(config.reuse).expanduser() if config.reuse else None)
+    placed = plan.place(
+        replace(bare, durations_from=source), selected, request.site.pools, learned=learned, apart=apart
+    )
+    run = Run(root, placed, rows)
     _refuse_credentials(run, manifest)
     return Draft(run, manifest, sources, listing)
 
@@ -120,13 +124,24 @@ def _refuse_root(layout: Layout, workdir: Path, manifest: Path) -> None:
 
 
 def _refuse_credentials(run: Run, manifest: Manifest) -> None:
-    for name, value in credentials(os.environ, run.env_names).items():
-        if os.fsencode(value) in manifest.data:
-            row = next((f"row {row.id}: " for row in manifest.rows if any(value in word for word in row.argv)), "")
-            raise Refusal(
-                f"{manifest.path}: {row}holds the value of {name}, which would be kept in the evidence; "
-                f"let the program read ${name} from its environment instead"
-            )
+    scanner = leaks.Scanner(leaks.guarded(run))
+    for name in scanner.in_bytes(manifest.data):
+        row = next((f"row {row.id}: " for row in manifest.rows if scanner.in_bytes(files.encode(row))), "")
+        raise Refusal(
+            f"{manifest.path}: {row}holds the value of {name}, which would be kept in the evidence; "
+            f"let the program read ${name} from its environment instead"
+        )
+
+
+def _refuse_credentials_in_code(run: Run, workdir: Path, listing: snapshot.Listing) -> None:
+    secrets = leaks.guarded(run)
+    scanner = leaks.Scanner(secrets)
+    for file in sorted({*listing.code, *listing.settings} - {*listing.linked}) if secrets else ():
+        with contextlib.suppress(leaks.TooLarge):  # The run's own scan names it.
+            for name in () if (workdir / file).is_symlink() else scanner.in_file(str(workdir / file)):
+                raise Refusal(
+                    f"{file} holds the value of {name}, which the snapshot would keep; have git ignore the file"
+                )
 
 
 def claim_root(layout: Layout) -> None:
@@ -142,9 +157,11 @@ def freeze(request: Request, drafted: Draft) -> None:
         raise Refusal(f"another command has just started {layout.root}; run this one again to resume it")
     if layout.rows.exists():
         displace(layout, layout.rows)
+    listing = drafted.listing or snapshot.survey(request.workdir, layout.root, request.settings)
+    if listing.in_git and request.config.snapshot:
+        _refuse_credentials_in_code(run, request.workdir, listing)
     for path, data in drafted.sources.items():
         files.write(path, data, durable=True)
-    listing = drafted.listing or snapshot.survey(request.workdir, layout.root, request.settings)
     code = snapshot.take(request.workdir, layout, listing, copy=request.config.snapshot)
     if run.plan.manifest_kind == "roboclaws" and not os.path.lexists(layout.ops_alias):
         layout.ops_alias.symlink_to(layout.ops.name)

@@ -40,7 +40,8 @@ def objection(pool: Pool, row: Row) -> str:
         return f"counts as {pool.target}, and provider {call.name} allows only {', '.join(call.targets)}"
     # Every machine has a CPU, and a provider's route is decided by its targets.
     wanted = [need for need in row.needs if need != "cpu" and not (call and need == f"provider:{call.name}")]
-    lacking = [need for need in wanted if not any(fnmatchcase(need, pattern) for pattern in pool.provides)]
+    offered = (*pool.provides, *pool.sidecars)
+    lacking = [need for need in wanted if not any(fnmatchcase(need, pattern) for pattern in offered)]
     return f"does not provide {', '.join(lacking)}" if lacking else pool.cannot_hold(row)
 
 
@@ -58,6 +59,9 @@ def choose(row: Row, pools: Mapping[str, Pool]) -> tuple[str, str]:
 def claims(row: Row, name: str, pool: Pool, purpose: str) -> tuple[Claim, ...]:
     """Everything that one running task of such rows holds."""
     held = pool.claims(name, row)
+    for need in row.needs:
+        if pool.is_local and need in pool.sidecars and "{port}" not in pool.sidecars[need].health_url:
+            held.append(Claim(f"sidecar:{need}", 1, 1))
     if call := row.provider:
         limit = 1 if purpose == "latency" else call.max_active or PROVIDER_SLOTS
         held.append(Claim(f"provider:{call.name}", 1, limit))
@@ -86,7 +90,7 @@ def place(
         shards.append(shard if stays else replace(shard, pool=choose(row, pools)[0] or shard.pool))
     placed = {row_id for shard in shards for row_id in shard.row_ids}
     homes, blocked = _homes([row for row in rows.values() if row.id not in placed], rows, pools)
-    known = {row_id: length for row_id in homes if (length := rows[row_id].expected_s or learned.get(row_id))}
+    known = {row_id: length for row_id in homes if (length := learned.get(row_id) or rows[row_id].expected_s)}
     typical = statistics.median(known.values()) if known else 1.0
     lengths = defaultdict(lambda: typical, known)
     after = _time_after(rows, lengths)

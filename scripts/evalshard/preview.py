@@ -47,7 +47,7 @@ def rendered_lines(run: Run, config: Config, site: Site) -> Iterator[str]:
         if fnmatchcase(shard.shard_id, config.show) and shard.pool in site.pools:
             pool = site.pools[shard.pool]
             backend = pool.connect(Context(shard.pool, run.layout, run.plan, lambda: None))
-            spec = tasks.make_spec(run, config, shard, shard.row_ids, pool.target)
+            spec = tasks.make_spec(run, config, shard, shard.row_ids, pool)
             yield f"# {shard.shard_id}, for pool {shard.pool}"
             yield backend.render(tasks.adapted_task(run, backend, spec))
 

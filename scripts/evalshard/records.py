@@ -15,7 +15,7 @@ FailureClass = Literal[
     "", "preemption", "infrastructure", "provider_outage", "quota_exhausted", "harness", "timeout", "agent_behavior"
 ]
 Verdict = Literal["passed", "failed", "incomplete", "rejected"]
-ProblemKind = Literal["unknown", "duplicate", "mismatched", "missing"]
+ProblemKind = Literal["unknown", "duplicate", "mismatched", "missing", "leaked"]
 Event = Literal[
     "planned",
     "changed",
@@ -130,6 +130,8 @@ class Problem(Struct, frozen=True, kw_only=True):
     path: str
     detail: str
     row_ids: tuple[str, ...] = ()
+    # The name of a credential that leaked.
+    variable: str = ""
 
 
 class Identity(Struct, frozen=True, kw_only=True):
@@ -167,6 +169,14 @@ class SpecRow(Struct, frozen=True, kw_only=True, gc=False):
     targets: tuple[str, ...]
 
 
+class SpecSidecar(Struct, frozen=True, kw_only=True):
+    name: str
+    command: tuple[str, ...]
+    health_url: str
+    env: dict[str, str]
+    timeout_s: float
+
+
 class Spec(Struct, frozen=True, kw_only=True):
     """ops/manifests/<shard>.<attempt>.json: all that the worker is given. Paths are as the worker sees them."""
 
@@ -188,6 +198,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     widens: bool = False
     nodes: int = 1
     gpus: int = 0
+    sidecars: tuple[SpecSidecar, ...] = ()
     rows: tuple[SpecRow, ...]
 
 
@@ -281,6 +292,7 @@ class Collection(Struct, frozen=True, kw_only=True):
     duplicate: tuple[str, ...]
     mismatched: tuple[str, ...]
     missing: tuple[str, ...]
+    leaked: tuple[str, ...]
     accepted: tuple[str, ...]
     retried: tuple[str, ...]
     # What rows left in the snapshot instead of their row_dir: a digest for a changed file, "" for a new one.

@@ -10,6 +10,7 @@ import msgspec
 from evalshard import assets, files, snapshot
 from evalshard.audit import verify_shard
 from evalshard.backends.base import Status
+from evalshard.backends.pool import Pool
 from evalshard.config import Config
 from evalshard.errors import Refusal, some
 from evalshard.history import Attempt
@@ -99,7 +100,7 @@ def take_over(run: Run, config: Config) -> None:
 
 
 def _import(run: Run, config: Config, shard: Shard, old: Run, proofs: Mapping[str, Proof]) -> None:
-    task = tasks.make_task(run, tasks.make_spec(run, config, shard, list(proofs), target=""), "")
+    task = tasks.make_task(run, tasks.make_spec(run, config, shard, list(proofs), Pool(backend="")), "")
     pending = msgspec.structs.replace(tasks.save(run, task, None, {}), state="reused")
     shutil.rmtree(task.folder, ignore_errors=True)  # No receipt knows it: an import that was cut short.
     journal = []

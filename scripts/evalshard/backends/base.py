@@ -5,7 +5,6 @@ nothing: the lifecycle asks again later. Give every call a time limit.
 """
 
 import io
-import os
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -157,11 +156,7 @@ class Backend(ABC):
 
     def heartbeat(self, task: Task) -> object:
         """Any value that changes while the worker lives. Only change counts, so clocks need not agree."""
-        try:
-            with (task.folder / evidence.HEARTBEAT).open() as file:  # Opening makes NFS look again.
-                return os.fstat(file.fileno()).st_mtime_ns
-        except OSError:
-            return None
+        return evidence.last_beat(task.folder / evidence.HEARTBEAT)
 
     def fetch(self, task: Task) -> None:  # noqa: B027
         """Bring an ended task's files into `task.folder`, the marker last. A shared disk needs nothing."""

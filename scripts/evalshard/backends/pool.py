@@ -17,12 +17,22 @@ class Claim(NamedTuple):
     limit: int
 
 
+class Sidecar(Checked, frozen=True, kw_only=True):
+    """A service that runs beside the rows of a task. `{port}` in any value is a port that is free on its node."""
+
+    command: Annotated[tuple[str, ...], about("Its argv, run in the rows' working directory.", min_length=1)]
+    health_url: Annotated[str, about("Rows start once this answers with success.", pattern="^https?://")]
+    env: Annotated[dict[str, str], about("Variables for it and for the rows, such as its URL.")] = {}
+    timeout_s: Annotated[float, about("How long it may take to become healthy.", gt=0)] = 600
+
+
 class Pool(Checked, frozen=True, kw_only=True):
     backend: Annotated[str, about("Which backend runs the pool's tasks.")]
     provides: Annotated[tuple[str, ...], about("The needs it meets, as globs; `*` is every need.")] = ()
     max_active: Annotated[int, about("Tasks queued or running at once; 0 is the backend's default.", ge=0)] = 0
     label: Annotated[str, about("The name that reports show; by default the pool's own.")] = ""
     counts_as: Annotated[str, about("The provider target it counts as; by default its backend.")] = ""
+    sidecars: Annotated[dict[str, Sidecar], about("For a capability, the service that provides it.")] = {}
 
     DEFAULT_SLOTS: ClassVar[int] = 64
     # Roughly what starting a task costs. Rows much longer than this gain nothing from sharing one.

@@ -121,7 +121,7 @@ class Dispatcher:
             gpus = self.run.sample(shard).size.gpus
             devices = lifecycle.admission.assign(shard_id, self.pool.devices(), gpus) if gpus else ()
             environ = lifecycle.environ | ({"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else {})
-            spec = tasks.make_spec(self.run, lifecycle.config, shard, row_ids, self.pool.target, inputs, environ)
+            spec = tasks.make_spec(self.run, lifecycle.config, shard, row_ids, self.pool, inputs, environ)
             task = tasks.adapted_task(self.run, self.backend, spec)
             prepared.append(
                 (task, tasks.save(self.run, task, self.backend.render(task), self.backend.labels(), devices))

@@ -50,5 +50,9 @@ def judge(run: Run, result: RowResult, folder: str) -> Ruling | None:
     if result.outcome == "passed":
         return None
     return Ruling(
-        row_ids=(result.row_id,), outcome=result.outcome, failure_class=result.failure_class, detail=result.detail
+        row_ids=(result.row_id,),
+        outcome=result.outcome,
+        failure_class=result.failure_class,
+        blocker_category="environment_blocked" if result.outcome == "blocked" else "",
+        detail=result.detail,
     )

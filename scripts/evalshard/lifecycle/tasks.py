@@ -4,13 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from evalshard import files
 from evalshard.backends.base import Backend, Task
+from evalshard.backends.pool import Pool
 from evalshard.config import Config
 from evalshard.history import Attempt
-from evalshard.records import Receipt, Shard, Spec, SpecRow
+from evalshard.records import Receipt, Shard, Spec, SpecRow, SpecSidecar
 from evalshard.run import PRIOR, Run
 
 HEARTBEAT_S = 30.0
@@ -27,7 +28,7 @@ def make_spec(
     config: Config,
     shard: Shard,
     row_ids: Sequence[str],
-    target: str,
+    pool: Pool,
     inputs: Mapping[str, str] = {},
     environ: Mapping[str, str] = {},
 ) -> Spec:
@@ -37,7 +38,7 @@ def make_spec(
     return Spec(
         identity=run.identity(shard.shard_id, number, row_ids, shard.pool),
         task=task_name(run, shard.shard_id, number),
-        target=target,
+        target=pool.target,
         cwd=str(run.workdir),
         out=str(run.layout.attempt(shard.shard_id, number).absolute()),
         inputs=dict(inputs),
@@ -49,6 +50,9 @@ def make_spec(
         heartbeat_s=min(HEARTBEAT_S, config.stall.after_s / 5),
         nodes=sample.size.nodes,
         gpus=sample.size.gpus,
+        sidecars=tuple(
+            SpecSidecar(name=need, **asdict(pool.sidecars[need])) for need in sample.needs if need in pool.sidecars
+        ),
         rows=tuple(
             SpecRow(id=row.id, argv=row.argv, timeout_s=row.timeout_s, targets=targets)
             for row in map(run.rows.__getitem__, row_ids)

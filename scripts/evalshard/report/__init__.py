@@ -32,4 +32,7 @@ def write(collected: Collected) -> None:
     run.save(replace(run.plan, state=collection.verdict, shard_states=states))
     outputs = {path: run.mask.whole(data) for path, data in render(collected).items()} | {layout.collection: summary}
     digests = {layout.relative(path): files.write(path, data) for path, data in outputs.items()}
-    run.ledger.append(Receipt(event="reported", verdict=collection.verdict, files=digests), durable=True)
+    leaked = tuple(problem for problem in collection.problems if problem.kind == "leaked")
+    run.ledger.append(
+        Receipt(event="reported", verdict=collection.verdict, files=digests, problems=leaked), durable=True
+    )

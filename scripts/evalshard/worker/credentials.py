@@ -19,6 +19,8 @@ SETTING_NAME = re.compile(
     re.IGNORECASE,
 )
 ENDPOINT_NAME = re.compile(r"(^|_)(URL|URI|ENDPOINT|HOST|BASE)$", re.IGNORECASE)
+# What people give a local server that checks no key.
+PLACEHOLDERS = {"empty", "none", "null", "dummy", "test", "unused", "true", "false", "placeholder", "not-needed"}
 # Masking a shorter value would blank ordinary words and numbers.
 SHORTEST_DECLARED, SHORTEST_GUESSED = 4, 8
 
@@ -33,7 +35,12 @@ def credentials(environ: Mapping[str, str], declared: Iterable[str] = ()) -> dic
             secret = len(value) >= SHORTEST_DECLARED
         else:
             secret = len(value) >= SHORTEST_GUESSED and bool(CREDENTIAL_NAME.search(name))
-        if secret and not SETTING_NAME.search(name) and not (value.startswith("/") and os.path.exists(value)):
+        if (
+            secret
+            and value.lower() not in PLACEHOLDERS
+            and not SETTING_NAME.search(name)
+            and not (value.startswith("/") and os.path.exists(value))
+        ):
             found[name] = value
     return found
 

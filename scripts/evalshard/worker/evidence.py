@@ -66,6 +66,15 @@ def write_atomic(path: str | os.PathLike[str], data: bytes, *, durable: bool = F
     os.replace(partial, path)
 
 
+def last_beat(path: str | os.PathLike[str]) -> int | None:
+    """A heartbeat's time by its writer's clock, good only for seeing that it changed."""
+    try:
+        with open(path) as file:  # Opening makes NFS look again.
+            return os.fstat(file.fileno()).st_mtime_ns
+    except OSError:
+        return None
+
+
 def printable(name: str) -> str:
     """A file name that JSON can hold, whatever its bytes."""
     return name if name.isascii() else os.fsencode(name).decode("utf-8", "backslashreplace")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import signal
@@ -11,19 +12,24 @@ from typing import Any
 from . import evidence, slots
 from .credentials import Mask, credentials
 from .launch import TIMED_OUT, Launcher
+from .ranks import Peers
 
 KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 NOT_RUNNABLE = {126: "the program cannot be executed", 127: "the program was not found"}
 
 
 class Lane:
-    def __init__(self, spec: dict[str, Any], journal: int, supervisor: int) -> None:
+    def __init__(self, spec: dict[str, Any], journal: int, supervisor: int, obstacle: str) -> None:
+        """With an `obstacle`, every row is blocked for that reason."""
         self.spec = spec
+        self.obstacle = obstacle
         self.journal = journal
-        self.launcher = Launcher(Mask(credentials(os.environ, spec["secrets"])), supervisor)
+        accompanied = bool(spec.get("sidecars"))
+        self.launcher = Launcher(Mask(credentials(os.environ, spec["secrets"])), supervisor, accompanied)
         self.environ = dict(os.environb)
         self.host = os.uname().nodename
         self.longest_s = 0.0
+        self.peers = Peers(spec, lambda: self.launcher.stopping) if spec["nodes"] > 1 else None
 
     def drain(self, counter: int, began: float) -> None:
         """Lanes share the file offset of `counter`, which the kernel advances atomically."""
@@ -44,11 +50,20 @@ class Lane:
         folder = f"{self.spec['out']}/rows/{row['id']}"
         values = {slots.ROW_DIR: folder, **self.spec["inputs"]}
         argv = [slots.fill(argument, values) for argument in row["argv"]]
+        rank = self.peers.rank if self.peers else 0
         self.note("started", row["id"])
-        os.mkdir(folder)
-        logs = [os.open(f"{folder}/{name}", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666) for name in evidence.LOGS]
+        with contextlib.suppress(FileExistsError):  # Another rank was first.
+            os.mkdir(folder)
+        names = [name.replace(".", f".rank{rank}.") if rank else name for name in evidence.LOGS]
+        logs = [os.open(f"{folder}/{name}", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666) for name in names]
+        if self.peers:
+            self.peers.await_master()
         started_at, began = evidence.now(), time.monotonic()
         ending = self.execute(row, argv, folder, logs)
+        if self.peers:
+            for fd in logs:
+                os.fsync(fd)  # Rank 0 digests these from another node.
+            ending = self.peers.join(ending)
         duration_s, finished_at = time.monotonic() - began, evidence.now()
         self.longest_s = max(self.longest_s, duration_s)
         result = evidence.line(
@@ -63,14 +78,17 @@ class Lane:
                 "finished_at": finished_at,
                 "duration_s": round(duration_s, 6),
                 "host": self.host,
-                "artifacts": inventory(folder, logs),
+                "artifacts": {} if rank else inventory(folder, logs),
             }
         )
         # This one append is the moment the row is finished; the file can be restored from it.
         evidence.write_all(self.journal, result)
-        evidence.write_atomic(f"{folder}/{evidence.RESULT}", result)
+        if not rank:
+            evidence.write_atomic(f"{folder}/{evidence.RESULT}", result)
 
     def execute(self, row: dict[str, Any], argv: list[str], folder: str, logs: list[int]) -> dict[str, Any]:
+        if self.obstacle:
+            return ended("blocked", "", None, self.obstacle)
         if row["targets"] and self.spec["target"] not in row["targets"]:
             return ended("blocked", "", None, f"its provider may not be called from {self.spec['target']}")
         self.environ[b"EVALSHARD_ROW_ID"] = row["id"].encode()
@@ -82,7 +100,7 @@ class Lane:
             if stalled != (silent_s > self.spec["stall_s"]):
                 stalled = not stalled
                 self.note("stalled" if stalled else "spoke", row["id"])
-            return ""
+            return self.peers.watch() if self.peers else ""
 
         try:
             encoded = [argument.encode() for argument in argv]
@@ -94,7 +112,7 @@ class Lane:
             return ended("failed", "harness", code, f"cannot start {argv[0]}: {error.strerror}")
         if reason == TIMED_OUT:
             return ended("failed", "timeout", 124, f"still running at its timeout of {row['timeout_s']:g} s")
-        return classify(status)
+        return ended("failed", "agent_behavior", None, reason) if reason else classify(status)
 
 
 def ended(outcome: str, failure_class: str, exit_code: int | None, detail: str) -> dict[str, Any]:

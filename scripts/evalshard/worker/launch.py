@@ -23,7 +23,8 @@ class Stopped(Exception):
 
 
 class Launcher:
-    def __init__(self, mask: Mask, supervisor: int) -> None:
+    def __init__(self, mask: Mask, supervisor: int, accompanied: bool = False) -> None:
+        self.accompanied = accompanied
         self.keeper = Keeper()
         self.mask = mask
         self.supervisor = supervisor
@@ -108,8 +109,8 @@ class Launcher:
                 pass
             write_all(log, held[fd])
         status = keeper.exits[pid]
-        if not reason and status in (-signal.SIGTERM, 128 + signal.SIGTERM):
-            # A scheduler signals every process of a job, and the row may hear of it before we do.
+        if not reason and (status in (-signal.SIGTERM, 128 + signal.SIGTERM) or (status and self.accompanied)):
+            # The row may hear of a scheduler's signal, or of the end of a sidecar, before we do.
             time.sleep(TICK_S)
         if reason == "stopped" or keeper.stopping:
             raise Stopped

@@ -1,4 +1,4 @@
-"""The worker's first process: starts lanes, keeps the heartbeat and writes the marker last.
+"""The worker's first process: starts sidecars and lanes, keeps the heartbeat and writes the marker last.
 
 Lanes are separate processes, so whichever of the two is killed, the other ends the running row.
 """
@@ -12,9 +12,10 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
-from . import evidence
+from . import evidence, ranks
 from .lane import Lane
 from .launch import Stopped
 from .processes import STOP_SIGNALS, Keeper
@@ -28,20 +29,21 @@ def main(spec_path: str) -> None:
     with open(spec_path, "rb") as file:
         raw = file.read()
     spec = json.loads(raw)
-    out = spec["out"]
-    os.makedirs(f"{out}/rows", exist_ok=True)
+    home = ranks.home(spec, ranks.own_rank(spec))
+    for folder in (f"{spec['out']}/rows", home):
+        os.makedirs(folder, exist_ok=True)
     try:
-        journal = os.open(f"{out}/{evidence.JOURNAL}", os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+        journal = os.open(f"{home}/{evidence.JOURNAL}", os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
     except FileExistsError:
         # A requeued or doubled task must not run a row again.
         print(f"evalshard: {spec['task']} was started before, so this copy does nothing", file=sys.stderr)
         sys.exit(ALREADY_STARTED)
     enter(spec)
-    ending = supervise(spec, journal)
+    ending = Supervisor(spec, home, journal).run()
     os.close(journal)
-    with open(f"{out}/{evidence.JOURNAL}", "rb") as file:
+    with open(f"{home}/{evidence.JOURNAL}", "rb") as file:
         identity = {**spec["identity"], "spec_sha256": evidence.sha256(raw)}
-        evidence.write_atomic(f"{out}/{evidence.MARKER}", evidence.marker(identity, file.read(), "worker", ending))
+        evidence.write_atomic(f"{home}/{evidence.MARKER}", evidence.marker(identity, file.read(), "worker", ending))
     os._exit(0 if ending == "finished" else 1)
 
 
@@ -51,6 +53,8 @@ def enter(spec: dict[str, Any]) -> None:
     # Buffered output would look like a stall, and is lost in a kill.
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     os.environ.update(spec["environ"], PWD=spec["cwd"], EVALSHARD_TASK=spec["task"])
+    if spec["nodes"] > 1:
+        os.environ.update(ranks.rendezvous(spec))
     if spec["python_path"]:
         inherited = filter(None, [os.environ.get("PYTHONPATH")])
         ours = [os.path.normpath(os.path.join(spec["cwd"], path)) for path in spec["python_path"]]
@@ -58,42 +62,89 @@ def enter(spec: dict[str, Any]) -> None:
     os.chdir(spec["cwd"])
 
 
-def supervise(spec: dict[str, Any], journal: int) -> str:
-    keeper, began = Keeper(), time.monotonic()
-    counter = os.open(f"{spec['out']}/{evidence.HEARTBEAT}", os.O_RDWR | os.O_CREAT, 0o666)
-    lanes: list[int] = []
-    ending, beat_at = "finished", began
-    while not lanes or any(pid not in keeper.exits for pid in lanes):
-        while ending == "finished" and len(lanes) < wanted_lanes(spec):
-            lanes.append(fork_lane(spec, journal, counter, began))
-        if time.monotonic() >= beat_at:
-            beat_at = time.monotonic() + spec["heartbeat_s"]
+class Supervisor:
+    def __init__(self, spec: dict[str, Any], home: str, journal: int) -> None:
+        self.spec, self.home, self.journal = spec, home, journal
+        self.keeper = Keeper()
+        self.began = self.beat_at = time.monotonic()
+        self.heartbeat = os.open(f"{home}/{evidence.HEARTBEAT}", os.O_RDWR | os.O_CREAT, 0o666)
+        self.sidecars: list[int] = []
+        self.obstacle = ""
+
+    def run(self) -> str:
+        """Returns how it ended: finished, stopped or crashed."""
+        keeper, ending = self.keeper, "finished"
+        lanes: list[int] = []
+        self.start_sidecars()
+        if keeper.stopping:
+            ending = "stopped"
+        while (ending == "finished" and not lanes) or not all(pid in keeper.exits for pid in lanes):
+            while ending == "finished" and len(lanes) < self.wanted_lanes():
+                lanes.append(fork(self.drain))
+            self.pause(LANES_CHECK_S if self.spec["widens"] else self.spec["heartbeat_s"])
+            # A row that fails because its service died has not been measured.
+            broken = any(keeper.exits.get(pid) for pid in lanes + ([] if self.obstacle else self.sidecars))
+            if ending == "finished" and (keeper.stopping or broken):
+                ending = "stopped" if keeper.stopping else "crashed"
+                self.terminate(lanes)
+        self.terminate(self.sidecars)
+        while not all(pid in keeper.exits for pid in self.sidecars):
+            self.pause(self.spec["heartbeat_s"])
+        keeper.kill_all()
+        return ending
+
+    def drain(self, supervisor: int) -> int:
+        lane = Lane(self.spec, self.journal, supervisor, self.obstacle)
+        # The heartbeat's file offset is free to count the rows that lanes have taken.
+        lane.drain(self.heartbeat, self.began)
+        return int(lane.launcher.stopping)
+
+    def pause(self, seconds: float) -> None:
+        """Beat if it is time, then wait for a signal or a child's end."""
+        if time.monotonic() >= self.beat_at:
+            self.beat_at = time.monotonic() + self.spec["heartbeat_s"]
             with contextlib.suppress(OSError):
-                os.utime(counter)
+                os.utime(self.heartbeat)
                 os.write(1, f"evalshard: alive {evidence.now()}\n".encode())
-        select.select([keeper.fd], [], [], LANES_CHECK_S if spec["widens"] else spec["heartbeat_s"])
-        keeper.drain()
-        keeper.reap()
-        if ending == "finished" and (keeper.stopping or any(keeper.exits.get(pid) for pid in lanes)):
-            ending = "stopped" if keeper.stopping else "crashed"
-            for pid in set(lanes) - set(keeper.exits):
-                os.kill(pid, signal.SIGTERM)
-    keeper.kill_all()
-    return ending
+        select.select([self.keeper.fd], [], [], seconds)
+        self.keeper.drain()
+        self.keeper.reap()
+
+    def terminate(self, children: list[int]) -> None:
+        for pid in set(children) - set(self.keeper.exits):
+            os.kill(pid, signal.SIGTERM)
+
+    def wanted_lanes(self) -> int:
+        """The driver grants more lanes when slots would otherwise stand idle."""
+        with contextlib.suppress(OSError, ValueError):
+            if self.spec["widens"]:
+                with open(f"{self.home}/{evidence.LANES}") as file:
+                    return int(file.read())
+        return 1
+
+    def start_sidecars(self) -> None:
+        def alive() -> bool:
+            self.pause(0)
+            return not self.keeper.stopping and not any(pid in self.keeper.exits for pid in self.sidecars)
+
+        for settings in self.spec.get("sidecars", ()):
+            from .sidecars import Sidecar  # Importing urllib would double the start-up of every other task.
+
+            sidecar = Sidecar(self.spec, settings, self.home)
+            if sidecar.is_healthy():
+                self.obstacle = f"something else answers at the health URL of sidecar {sidecar.name}; use {{port}}"
+                return
+            os.environ.update(sidecar.environ)
+            self.sidecars.append(fork(sidecar.serve))
+            self.obstacle = sidecar.await_health(alive)
+            if self.obstacle:
+                return
 
 
-def wanted_lanes(spec: dict[str, Any]) -> int:
-    """The driver grants more lanes when slots would otherwise stand idle."""
-    with contextlib.suppress(OSError, ValueError):
-        if spec["widens"]:
-            with open(f"{spec['out']}/{evidence.LANES}") as file:
-                return int(file.read())
-    return 1
-
-
-def fork_lane(spec: dict[str, Any], journal: int, counter: int, began: float) -> int:
+def fork(work: Callable[[int], int]) -> int:
+    """Run `work` in a child. It gets the supervisor's process ID, and returns the exit status."""
     supervisor = os.getpid()
-    # Held back until the lane has handlers of its own.
+    # Held back until the child has handlers of its own.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     pid = os.fork()
     if pid:
@@ -101,9 +152,7 @@ def fork_lane(spec: dict[str, Any], journal: int, counter: int, began: float) ->
         return pid
     code = 1
     try:
-        lane = Lane(spec, journal, supervisor)
-        lane.drain(counter, began)
-        code = int(lane.launcher.stopping)
+        code = work(supervisor)
     except Stopped:
         pass
     except Exception as error:

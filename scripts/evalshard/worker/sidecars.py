@@ -1,0 +1,57 @@
+"""Services that run beside a task's rows: started first, awaited on their health URL, and stopped afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import os
+import re
+import socket
+import time
+import urllib.request
+from collections.abc import Callable
+from typing import Any
+
+from .credentials import Mask, credentials
+from .launch import Launcher
+
+LOOK_S = 0.1
+
+
+class Sidecar:
+    def __init__(self, spec: dict[str, Any], settings: dict[str, Any], folder: str) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = str(probe.getsockname()[1])
+        self.spec, self.name, self.timeout_s = spec, settings["name"], settings["timeout_s"]
+        self.argv = [word.replace("{port}", port).encode() for word in settings["command"]]
+        self.url = settings["health_url"].replace("{port}", port)
+        self.environ = {name: value.replace("{port}", port) for name, value in settings["env"].items()}
+        self.log = "{}/sidecar-{}.log".format(folder, re.sub(r"[^\w.-]", "-", self.name))
+
+    def is_healthy(self) -> bool:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with contextlib.suppress(OSError, http.client.HTTPException), direct.open(self.url, timeout=2):
+            return True
+        return False
+
+    def serve(self, supervisor: int) -> int:
+        """Runs in a process of its own, until that is told to stop."""
+        log = os.open(self.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        launcher = Launcher(Mask(credentials(os.environ, self.spec["secrets"])), supervisor)
+        try:
+            launcher.run(self.argv, dict(os.environb), [log, log], 0, lambda _: "")
+        except OSError as error:
+            os.write(log, f"cannot start the sidecar: {error}\n".encode())
+        return 1
+
+    def await_health(self, alive: Callable[[], bool]) -> str:
+        """Why the rows cannot run; empty once they can."""
+        deadline, log = time.monotonic() + self.timeout_s, os.path.basename(self.log)
+        while not self.is_healthy():
+            if not alive():
+                return f"sidecar {self.name} ended before it was healthy; see {log} in the attempt"
+            if time.monotonic() > deadline:
+                return f"sidecar {self.name} was not healthy within {self.timeout_s:g} s; see {log} in the attempt"
+            time.sleep(LOOK_S)
+        return ""
