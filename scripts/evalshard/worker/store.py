@@ -1,0 +1,73 @@
+"""The layout of a store, which is the same on a disk, on a claim and in a bucket.
+
+staged/<kind>/by-sha256/<digest>/data        a file or folder, or the archive data.tar that holds it
+staged/<kind>/by-sha256/<digest>/data.sha256 its marker, written last; data.tar.sha256 for an archive
+runs/<run>/<shard>.<attempt>/                an attempt's files, or the archive output.tar that holds them
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+
+from . import evidence
+from .archives import BadArchive, tree_digest
+
+STAGED, RUNS = "staged", "runs"
+DATA, ARCHIVE, OUTPUT = "data", "data.tar", "output.tar"
+DATA_MARKER, ARCHIVE_MARKER = f"{DATA}.sha256", f"{ARCHIVE}.sha256"
+WORKER, SPEC, KEYS = "worker.zip", "spec.json", "keys.json"
+
+
+def digest_of(key: str) -> str:
+    """A key ends in the digest of the content and, after a dash, one of the names of its executables."""
+    return key.rpartition("/")[2].partition("-")[0]
+
+
+def verify(folder: str, key: str) -> None:
+    found = tree_digest(f"{folder}/{DATA}")
+    if found != digest_of(key):
+        raise BadArchive(f"its digest is {found}" if found else "it is missing")
+
+
+def share(path: str, mode: int) -> None:
+    """Add permissions, because a task seldom runs as the user who staged its inputs."""
+    # Some network file systems fix every mode when they are mounted.
+    with contextlib.suppress(PermissionError):
+        if not os.path.islink(path):
+            os.chmod(path, os.stat(path).st_mode | mode)
+
+
+def make_folder(root: str, name: str, mode: int = 0o755) -> str:
+    path = root
+    for part in name.split("/"):
+        path = f"{path}/{part}"
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path)
+            share(path, 0o755)
+    share(path, mode)
+    return path
+
+
+def install(root: str, key: str, fill: Callable[[str], None]) -> None:
+    """Have `fill` write `data` into a fresh folder, verify it and move it in place. Any number may do so at once."""
+    folder = make_folder(root, key)
+    fresh = tempfile.mkdtemp(".partial", "", folder)
+    try:
+        fill(fresh)
+        verify(fresh, key)
+        for parent, folders, names in os.walk(fresh):
+            for path in (f"{parent}/{name}" for name in folders + names):
+                share(path, 0o555 if os.access(path, os.X_OK) else 0o444)
+        if os.path.isdir(f"{folder}/{DATA}") and tree_digest(f"{folder}/{DATA}") != digest_of(key):
+            os.rename(f"{folder}/{DATA}", f"{fresh}/damaged")
+        try:
+            os.rename(f"{fresh}/{DATA}", f"{folder}/{DATA}")
+        except OSError:
+            verify(folder, key)  # Someone else was first.
+        evidence.write_atomic(f"{folder}/{DATA_MARKER}", f"{digest_of(key)}\n".encode())
+    finally:
+        shutil.rmtree(fresh, ignore_errors=True)

@@ -1,0 +1,45 @@
+import pytest
+
+from evalshard.backends.base import Context
+from evalshard.config import Config
+from evalshard.lifecycle.tasks import make_spec
+from evalshard.run import Run
+from evalshard.transport.staging import Stager
+from project import Project
+
+USE = "cat ${fit:out/gains.txt} data/weights.bin data/scenes/a.xml; ./tool.sh; ls -A | tr '\\n' ' '"
+
+
+@pytest.fixture(scope="session")
+def frozen(tmp_path_factory):
+    """A git project with assets, whose producer has run here and whose consumer is to be sent elsewhere."""
+    with Project(tmp_path_factory.mktemp("transport") / "my project") as project:
+        project.manifest(
+            {"id": "fit", "shell": "mkdir {row_dir}/out; echo 42 > {row_dir}/out/gains.txt"},
+            {"id": "use", "shell": USE, "depends_on": ["fit"]},
+        )
+        project.write(".gitignore", "data/\nprivate.txt\n")
+        project.write("private.txt", "stays at home")
+        project.write("tool.sh", "#!/bin/sh\necho tool\n").chmod(0o755)
+        project.write("data/weights.bin", "weights\n")
+        project.write("data/scenes/a.xml", "scene\n")
+        assets = {"weights": "data/weights.bin", "scenes": {"path": "data/scenes", "rows": ["use"]}}
+        project.write("config/config.yaml", {"manifest": "evals.yaml", "assets": assets})
+        project.commit()
+        project.run()
+        yield project
+
+
+@pytest.fixture
+def prepare(frozen):
+    """Gives the consumer's adapted spec and its cargo, for a task that sees inputs at `root` and writes to `out`."""
+
+    def prepared(root, out):
+        run = Run.open(frozen.root)
+        stager = Stager(Context("remote", run.layout, run.plan, lambda: None), str(root))
+        inputs = {"${fit:out/gains.txt}": str(run.layout.rows / "fit/out/gains.txt")}
+        spec = make_spec(run, Config(manifest=""), run.shards[run.shard_of["use"]], ["use"], "remote", inputs)
+        spec = stager.adapt(spec, str(out))
+        return spec, stager.cargo(spec)
+
+    return prepared

@@ -1,0 +1,98 @@
+"""Stages a real run's inputs on a disk, and runs the task's own command against them."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from evalshard.errors import Refusal
+from evalshard.transport.bundles import Bundle
+from evalshard.transport.disk import DiskTransport
+from evalshard.transport.staging import Order, output_prefix
+
+
+def start(cargo, order):
+    return subprocess.run(cargo.argv(sys.executable, order), capture_output=True, text=True, timeout=100)
+
+
+def assert_it_ran(folder):
+    *read, listed = (folder / "rows/use/stdout.log").read_text().splitlines()
+    assert read == ["42", "weights", "scene", "tool"]
+    assert {"tool.sh", "config"} <= set(listed.split())
+    assert not {"private.txt", "profiles", "evals.yaml", "runs"} & set(listed.split())
+    assert json.loads((folder / "marker.json").read_text())["status"] == "succeeded"
+
+
+def test_a_task_runs_on_inputs_that_are_in_place(prepare, tmp_path):
+    disk = DiskTransport(tmp_path, "store")
+    _, cargo = prepare(disk.root / "staged", disk.root / "runs/a")
+    disk.stage(cargo.bundles)
+    assert not disk.has_output("runs/a")
+    done = start(cargo, Order())
+    assert done.returncode == 0, done.stderr
+    disk.download("runs/a", tmp_path / "attempt")
+    assert_it_ran(tmp_path / "attempt")
+
+
+def test_a_task_unpacks_archives_and_returns_one(prepare, tmp_path):
+    disk = DiskTransport(tmp_path, "store", packed=True)
+    spec, cargo = prepare(tmp_path / "node/inputs", tmp_path / "node/out")
+    disk.stage(cargo.bundles)
+    disk.reserve(prefix := output_prefix(spec))
+    links = {str(tmp_path / "node/elsewhere/code"): spec.cwd}
+    done = start(cargo, Order(source=str(disk.root / "staged"), send=str(disk.root / prefix), links=links))
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "node/elsewhere/code/tool.sh").exists()
+    disk.download(prefix, tmp_path / "attempt")
+    assert_it_ran(tmp_path / "attempt")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "old"), [("worker", b"worker/lane"), ("code", b"echo tool"), ("output", b"42\n"), ("config", b"remote")]
+)
+def test_a_damaged_copy_stops_the_task_before_any_row(prepare, tmp_path, packed, kind, old):
+    disk = DiskTransport(tmp_path, "store", packed=packed)
+    _, cargo = prepare(tmp_path / "node" if packed else disk.root / "staged", tmp_path / "out")
+    disk.stage(cargo.bundles)
+    for path in (disk.root / "staged" / kind).rglob("*"):
+        if path.is_file() and not path.is_symlink():
+            path.write_bytes(path.read_bytes().replace(old, b"#" + old[1:]))
+    done = start(cargo, Order(source=str(disk.root / "staged") if packed else ""))
+    assert done.returncode == 78
+    assert f"the staged copy {kind}/by-sha256/" in done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_only_an_absent_marker_causes_an_upload(tmp_path, packed):
+    bundle = Bundle.of("asset", {"a": b"content"})
+    DiskTransport(tmp_path, "", packed=packed).stage([bundle])
+    (marker,) = (tmp_path / "staged" / bundle.key).glob("*.sha256")
+    copy = marker.parent / ("data.tar" if packed else "data/a")
+    good = copy.read_bytes()
+    copy.write_text("damaged")
+    DiskTransport(tmp_path, "", packed=packed).stage([bundle])
+    assert copy.read_text() == "damaged"
+    marker.unlink()
+    DiskTransport(tmp_path, "", packed=packed).stage([bundle])
+    assert copy.read_bytes() == good
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_file_that_changed_is_never_staged_under_its_old_digest(tmp_path, packed):
+    (tmp_path / "a").write_text("before")
+    bundle = Bundle.of("asset", {"": tmp_path / "a"})
+    (tmp_path / "a").write_text("after")
+    disk = DiskTransport(tmp_path, "store", packed=packed)
+    with pytest.raises(Refusal, match="changed before they could be staged"):
+        disk.stage([bundle])
+    assert disk.missing([bundle.key]) == [bundle.key]
+
+
+def test_a_script_made_executable_is_staged_anew(tmp_path):
+    (tmp_path / "a").write_text("echo")
+    before = Bundle.of("code", {"a": tmp_path / "a"}).key
+    (tmp_path / "a").chmod(0o755)
+    assert Bundle.of("code", {"a": tmp_path / "a"}).key != before
