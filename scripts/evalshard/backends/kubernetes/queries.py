@@ -1,0 +1,143 @@
+"""Lists Jobs with their pods, and says what each one's state means. Needs no run."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from evalshard import files
+from evalshard.backends.base import Cause, Status
+from evalshard.backends.kubernetes.api import Cluster, Json
+
+# Labels of every Job and pod of ours. The role is `task`, `storage` or `probe`; only a task has shard and attempt.
+RUN, POOL, ROLE, SHARD, ATTEMPT = (f"evalshard/{name}" for name in ("run", "pool", "role", "shard", "attempt"))
+MANAGED_BY = "app.kubernetes.io/managed-by"
+# The bootstrap's exit code for a staged copy that does not have its digest.
+BAD_INPUT = 78
+# A pod on a node that has vanished stays Terminating for ever.
+LOST_NODE_S = 300
+_PULL_FAILS = ("ErrImagePull", "ImagePullBackOff", "RegistryUnavailable")
+_NEVER_STARTS = ("InvalidImageName", "ErrImageNeverPull")
+_ON_ITS_WAY = ("", "ContainerCreating", "PodInitializing")
+
+
+class Workload(NamedTuple):
+    """A Job and its pods. `job` is empty once only the pods are left."""
+
+    job: Json
+    pods: list[Json]
+
+
+def workloads(cluster: Cluster, selector: str = "") -> dict[str, Workload]:
+    """By Job name, in two paged lists. Raises `Unreachable` or `Rejected`."""
+    query = {"labelSelector": selector} if selector else {}
+    jobs = {job["metadata"]["name"]: job for job in cluster.listed(cluster.path("jobs"), **query)}
+    pods = defaultdict(list)
+    for pod in cluster.listed(cluster.path("pods"), **query):
+        if name := pod["metadata"].get("labels", {}).get("job-name"):
+            pods[name].append(pod)
+    return {name: Workload(jobs.get(name, {}), pods[name]) for name in jobs | pods}
+
+
+def creation_failures(cluster: Cluster) -> dict[str, str]:
+    """Why a Job's pods are refused, by the Job's UID. Only events say so."""
+    events = cluster.listed(cluster.path("events"), fieldSelector="reason=FailedCreate,involvedObject.kind=Job")
+    return {event["involvedObject"].get("uid", ""): event.get("message", "") for event in events}
+
+
+def status_of(workload: Workload, creation_failure: str = "") -> Status:
+    """A status that has not ended but has a `cause` may still pass; if it lasts, that is the cause."""
+    job, pods = workload
+    conditions = _conditions(job)
+    alive = [pod for pod in pods if _is_alive(pod)]
+    if "Complete" in conditions or "Failed" in conditions or not job:
+        if not alive:
+            return _ending(workload)
+        if not job:
+            return Status("running", "its Job was deleted", "cancelled", must_stop=True)
+        return Status("running", "its pods are ending")
+    if not pods:
+        return _without_pods(job, creation_failure)
+    if not alive and len(pods) >= job["spec"].get("completions", 1):
+        if all(pod["status"].get("phase") == "Succeeded" for pod in pods):
+            return _ending(workload)
+        return Status("running", "its pods have ended", _ending(workload).cause or "infrastructure")
+    waits = [status for pod in alive if (status := _waiting(pod))]
+    # One rank that cannot start holds up all the others.
+    return max(waits, key=lambda wait: (wait.must_stop, wait.cause, wait.reason), default=Status("running"))
+
+
+def _conditions(resource: Json) -> dict[str, Json]:
+    return {each["type"]: each for each in resource.get("status", {}).get("conditions", ()) if each["status"] == "True"}
+
+
+def _is_alive(pod: Json) -> bool:
+    deleted = pod["metadata"].get("deletionTimestamp")
+    lost = deleted and time.time() - files.seconds(deleted) > LOST_NODE_S
+    return not lost and pod["status"].get("phase") not in ("Succeeded", "Failed")
+
+
+def _states(pod: Json, state: str) -> Iterator[Json]:
+    for container in (*pod["status"].get("initContainerStatuses", ()), *pod["status"].get("containerStatuses", ())):
+        if state in container.get("state", {}):
+            yield container["state"][state]
+
+
+def _without_pods(job: Json, creation_failure: str) -> Status:
+    counts = job.get("status", {})
+    if job["spec"].get("suspend"):
+        return Status("queued", "suspended, until a queue admits it")
+    if counts.get("active") or counts.get("failed") or counts.get("succeeded"):
+        return Status("running", "its Job shows as running, but has no pods", "infrastructure")
+    if not creation_failure:
+        return Status("queued")
+    # The message names a new pod each time.
+    reason = f"its pod is refused: {creation_failure.partition('is forbidden: ')[2] or creation_failure}"
+    return Status("queued", reason, "" if "exceeded quota" in reason else "blocked")
+
+
+def _waiting(pod: Json) -> Status | None:
+    for state in _states(pod, "waiting"):
+        reason, message = state.get("reason", ""), state.get("message", "")
+        if reason in _PULL_FAILS:
+            return Status("queued", f"ImagePullBackOff: {message.rpartition('ErrImagePull: ')[2]}", "blocked")
+        if reason not in _ON_ITS_WAY:
+            return Status("queued", f"{reason}: {message}", "blocked", must_stop=reason in _NEVER_STARTS)
+    for condition in pod["status"].get("conditions", ()):
+        if condition["type"] == "PodScheduled" and condition["status"] == "False":
+            return Status("queued", f"{condition.get('reason')}: {condition.get('message', '')}")
+    started = pod["status"].get("phase") != "Pending" or any(True for _ in _states(pod, "running"))
+    return None if started else Status("queued")
+
+
+def _ending(workload: Workload) -> Status:
+    job, pods = workload
+    conditions = _conditions(job)
+    failure = conditions.get("Failed") or conditions.get("FailureTarget") or {}
+    ended = [state for pod in pods for state in _states(pod, "terminated")]
+    code = max((state["exitCode"] for state in ended), default=None)
+
+    def because(cause: Cause, reason: str) -> Status:
+        return Status("ended", reason, cause, code)
+
+    if failure.get("reason") == "DeadlineExceeded":
+        return because("timeout", "it reached its Job's deadline")
+    for pod in pods:
+        # A pod that outgrew its own limits is evicted too, but without this condition.
+        if disruption := _conditions(pod).get("DisruptionTarget"):
+            return because("preemption", f"{disruption.get('reason')}: {disruption.get('message', '')}")
+        if pod["status"].get("phase") == "Failed" and pod["status"].get("reason"):
+            return because("infrastructure", f"{pod['status']['reason']}: {pod['status'].get('message', '').strip()}")
+    if failure.get("reason") == "PodFailurePolicy" and "DisruptionTarget" in failure.get("message", ""):
+        return because("preemption", "its pod was evicted or preempted")
+    for state in sorted(ended, key=lambda state: -state["exitCode"]):
+        said = state.get("message", "").strip().rpartition("\n")[2].removeprefix("evalshard: ")
+        if state.get("reason") == "OOMKilled":
+            return because("infrastructure", "OOMKilled: out of memory")
+        if state["exitCode"] == BAD_INPUT or "executable file not found" in said:
+            return because("blocked", said)
+    if code:
+        said = next(state for state in ended if state["exitCode"] == code).get("message", "").strip().splitlines()
+        notes = [line.removeprefix("evalshard: ") for line in said if not line.startswith("evalshard: alive")]
+        return because("", ": ".join([f"its pod ended with exit code {code}", *notes[-1:]]))
+    return because("", failure.get("message") or ("its Job is complete" if job else "its Job is gone"))
