@@ -1,0 +1,48 @@
+"""JUnit XML. Only the test cases count, since the totals in the headers can disagree with them."""
+
+import math
+from collections import Counter
+
+from evalshard.scores.model import Reading, Score, Source, numbered
+
+# By precedence: a case that was skipped and whose teardown broke is an error.
+_ENDINGS = {"failure": "failed", "error": "errors", "skipped": "skipped"}
+
+
+def read(source: Source) -> Reading | None:
+    if source.first != b"<" or b"testsuite" not in source.head.replace(b"\0", b""):
+        return None
+    from defusedxml.ElementTree import fromstring
+
+    root = fromstring(source.content())
+    if root.tag.rpartition("}")[2] not in ("testsuites", "testsuite"):
+        return None
+    cases = []
+    for case in root.iterfind(".//{*}testcase"):
+        inside = {child.tag.rpartition("}")[2] for child in case}
+        # GoogleTest marks a disabled case with an attribute alone.
+        plainly = "skipped" if case.get("status") == "notrun" else "passed"
+        ending = next((ending for tag, ending in _ENDINGS.items() if tag in inside), plainly)
+        cases.append((f"{case.get('classname', '')}::{case.get('name', '')}", ending))
+    counts = Counter(ending for _, ending in cases)
+    n = len(cases) - counts["skipped"]
+    if not n:
+        return Reading(scores=[])
+    rate = counts["passed"] / n
+    ran = ((name, float(ending == "passed")) for name, ending in cases if ending != "skipped")
+    pass_rate = Score(
+        task="",
+        metric="pass_rate",
+        value=rate,
+        stderr=math.sqrt(rate * (1 - rate) / (n - 1)) if n > 1 else None,
+        n=n,
+        planned=len(cases),
+        merge="weighted",
+        better="higher",
+        samples=numbered(ran) if source.wants_samples else None,
+    )
+    totals = [
+        Score(task="", metric=ending, value=float(counts[ending]), merge="sum", better="neither")
+        for ending in ("passed", *_ENDINGS.values())
+    ]
+    return Reading(scores=[pass_rate, *totals])

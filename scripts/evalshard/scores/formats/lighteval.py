@@ -1,0 +1,53 @@
+"""lighteval: results_<date>.json."""
+
+from typing import Any
+
+from evalshard.scores.model import Merge, Reading, Score, Source, count_of, direction, error_of, value_of
+
+_AVERAGE = ":_average"
+
+
+def read(source: Source) -> Reading | None:
+    document = source.document
+    if "config_general" not in document or "results" not in document:
+        return None
+    general, configs = document["config_general"], document.get("config_tasks") or {}
+    scores = []
+    for task, metrics in document["results"].items():
+        # lighteval's own mean over whatever tasks were run together.
+        if task == "all":
+            continue
+        # Older versions leave the number of shots out of a config's key.
+        config = configs.get(task) or configs.get(task.rpartition("|")[0]) or {}
+        planned, n = count_of(config.get("original_num_docs")), count_of(config.get("effective_num_docs"))
+        if n and (limit := count_of(general.get("max_samples"))):
+            n = min(n, limit)
+        for name, value in metrics.items():
+            if name.endswith("_stderr"):
+                continue
+            merge, higher_is_better = _described(config, name)
+            scores.append(
+                Score(
+                    task=task,
+                    metric=name,
+                    value=value_of(value),
+                    stderr=error_of(metrics.get(f"{name}_stderr")),
+                    n=n,
+                    planned=planned,
+                    merge=merge,
+                    better=direction(higher_is_better),
+                    group=_AVERAGE in task,
+                )
+            )
+    return Reading(scores=scores, model=str(general.get("model_name") or ""))
+
+
+def _described(config: dict[str, Any], name: str) -> tuple[Merge | None, object]:
+    """An entry describes one metric, or several with a mapping in place of each value."""
+    for entry in config.get("metrics") or config.get("metric") or ():
+        names = entry.get("metric_name") if isinstance(entry, dict) else None
+        if names == name or (isinstance(names, list) and name in names):
+            values = (entry.get("corpus_level_fn"), entry.get("higher_is_better"))
+            function, higher = (value.get(name) if isinstance(value, dict) else value for value in values)
+            return "weighted" if function == "mean" else "never" if function else None, higher
+    return None, None

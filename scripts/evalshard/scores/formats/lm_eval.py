@@ -1,0 +1,92 @@
+"""lm-evaluation-harness: results_<date>.json, and the samples_<task>_<date>.jsonl files beside it."""
+
+import json
+import posixpath
+from collections import defaultdict
+from typing import Any
+
+from evalshard.scores.model import (
+    Merge,
+    Reading,
+    Score,
+    Source,
+    count_of,
+    direction,
+    error_of,
+    is_number,
+    numbered,
+    value_of,
+)
+
+_OWN_KEYS = ("configs", "n-shot", "n-samples", "group_subtasks", "versions")
+
+
+def read(source: Source) -> Reading | None:
+    document = source.document
+    results = document.get("results")
+    if not isinstance(results, dict) or not all(isinstance(metrics, dict) for metrics in results.values()):
+        return None
+    named_so = any("," in key for metrics in results.values() for key in metrics)
+    if not named_so and not any(key in document for key in _OWN_KEYS):
+        return None
+    scores = []
+    # `groups` repeats entries of `results`.
+    for task, metrics in ((document.get("groups") or {}) | results).items():
+        leaves = _leaves(document.get("group_subtasks") or {}, task)
+        samples = _samples(source, leaves) if source.wants_samples else {}
+        n, planned = (_total(document, leaves, key) for key in ("effective", "original"))
+        for key, value in metrics.items():
+            name, comma, rest = key.partition(",")
+            # Beside the metrics, which all have a filter since version 0.4, stand a name and a sample count.
+            if name.endswith("_stderr") or not (comma if named_so else is_number(value)) or isinstance(value, dict):
+                continue
+            scores.append(
+                Score(
+                    task=task,
+                    metric=key,
+                    value=value_of(value),
+                    stderr=error_of(metrics.get(f"{name}_stderr{comma}{rest}")),
+                    n=n,
+                    planned=planned,
+                    merge=_merge(document, leaves[0], name),
+                    better=direction(((document.get("higher_is_better") or {}).get(task) or {}).get(name)),
+                    group=leaves != [task] or task in (document.get("groups") or ()),
+                    samples=samples.get(key),
+                )
+            )
+    return Reading(scores=scores, model=str(document.get("model_name") or ""))
+
+
+def _leaves(members: dict[str, list[str]], task: str) -> list[str]:
+    below = [leaf for member in members.get(task) or () if member != task for leaf in _leaves(members, member)]
+    return list(dict.fromkeys(below)) or [task]
+
+
+def _total(document: dict[str, Any], tasks: list[str], key: str) -> int | None:
+    counts = [count_of((document.get("n-samples") or {}).get(task, {}).get(key)) for task in tasks]
+    return None if None in counts else sum(filter(None, counts))
+
+
+def _merge(document: dict[str, Any], task: str, name: str) -> Merge | None:
+    for entry in (document.get("configs") or {}).get(task, {}).get("metric_list") or ():
+        if entry.get("metric") == name and entry.get("aggregation"):
+            return "weighted" if entry["aggregation"] in ("mean", "nanmean") else "never"
+    return None
+
+
+def _samples(source: Source, tasks: list[str]) -> dict[str, dict[str, float]]:
+    """A document is known by its hash, because its number changes with the part of the task that was run."""
+    folder, name = posixpath.split(source.name)
+    date = name.removesuffix(".json").rpartition("_")[2]
+    pairs = defaultdict(list)
+    for task in tasks:
+        path = posixpath.join(folder, f"samples_{task}_{date}.jsonl")
+        if path not in source.others:
+            return {}
+        with source.open(path) as file:
+            for sample in map(json.loads, filter(bytes.strip, file)):
+                key = f"{task}/{sample.get('doc_hash') or sample['doc_id']}"
+                for metric in sample.get("metrics") or sample:
+                    if isinstance(sample.get(metric), int | float):
+                        pairs[f"{metric},{sample.get('filter', 'none')}"].append((key, float(sample[metric])))
+    return {metric: numbered(found) for metric, found in pairs.items()}

@@ -1,0 +1,59 @@
+"""The scores of a run's rows, from their verified files alone."""
+
+from collections.abc import Mapping
+
+from evalshard.records import RowResult, Ruling
+from evalshard.run import Run
+from evalshard.scores.model import Score, Unfinished, Unreadable
+from evalshard.scores.reading import read_files
+from evalshard.worker import evidence
+
+_UNVERIFIED = (evidence.LINK, evidence.UNREADABLE)
+# A Roboclaws row leaves other objects of numbers too, and some are private to its grader.
+_ROBOCLAWS = ("eval_results.json", ".xml")
+
+
+def judge_scores(run: Run, result: RowResult, folder: str) -> Ruling | None:
+    """Exit 0 is not success. A row that failed by itself keeps its cause, unless its harness says it never finished."""
+    if not _counts(result) or not _may_have_scores(run, result):
+        return None
+    try:
+        _read(run, result, folder)
+    except Unreadable as error:
+        if result.outcome == "passed" or isinstance(error, Unfinished):
+            detail = run.mask.whole(f"scores: {error}".encode(errors="backslashreplace")).decode()
+            return Ruling(row_ids=(result.row_id,), outcome="failed", failure_class="harness", detail=detail)
+    return None
+
+
+def scores_by_row(run: Run, results: Mapping[str, RowResult], *, samples: bool = False) -> dict[str, list[Score]]:
+    found, folders = {}, {each: str(run.layout.attempt_rows(*each.key)) for each in run.history.all_attempts()}
+    for row_id, result in results.items():
+        if not (_may_have_scores(run, result) and _counts(result) and row_id in run.history.source):
+            continue
+        folder = f"{folders[run.history.source[row_id]]}/{row_id}"
+        # A damaged file of samples costs the pairing, not the score.
+        for wanted in (True, False) if samples else (False,):
+            try:
+                if scores := _read(run, result, folder, wanted):
+                    found[row_id] = scores
+                break
+            except Unreadable:
+                continue
+    return found
+
+
+def _counts(result: RowResult) -> bool:
+    """A test suite exits 1 when a test fails, and leaving such rows out would flatter the score."""
+    return result.outcome == "passed" or (result.outcome == "failed" and result.failure_class == "agent_behavior")
+
+
+def _may_have_scores(run: Run, result: RowResult) -> bool:
+    return len(result.artifacts) > len(evidence.LOGS) or bool(run.rows[result.row_id].scores)
+
+
+def _read(run: Run, result: RowResult, folder: str, samples: bool = False) -> list[Score]:
+    names = [name for name, digest in result.artifacts.items() if not digest.startswith(_UNVERIFIED)]
+    if run.plan.manifest_kind == "roboclaws":
+        names = [name for name in names if name.endswith(_ROBOCLAWS)]
+    return read_files(folder, names, run.rows[result.row_id].scores, samples=samples)
