@@ -1,0 +1,1 @@
+"""Runs tasks on Xiaomi CloudML, through wrapper scripts around its `cml` command."""

@@ -1,0 +1,138 @@
+"""Asks CloudML about tasks, and says what their states mean. Nothing here changes anything."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from evalshard.backends.base import Status, Unreachable
+from evalshard.backends.cloudml.calls import call, gist, json_with, search
+from evalshard.backends.cloudml.settings import Client, Guesses, Meaning
+
+AT_ONCE = 8
+STATES: dict[str, Meaning] = {
+    "enqueued": "queued",
+    "deploying": "queued",
+    "running": "running",
+    "stopping": "running",
+    "succeed": "finished",
+    "failed": "failed",
+    "stopped": "cancelled",
+    "exception": "infrastructure",
+}
+
+
+@dataclass(frozen=True)
+class Described:
+    """A task as `describe` shows it. Only the state is sure to be there."""
+
+    task_id: str
+    state: str
+    name: str = ""
+    pod: str = ""
+    exit_code: int | None = None
+    run_time_s: int | None = None
+    events: tuple[str, ...] = ()
+
+
+def parse(task_id: str, text: str, guesses: Guesses) -> Described:
+    document = json_with("state", text)
+    if document is None or not isinstance(document["state"], str):
+        raise Unreachable(f"describe gave no state: {gist(text)}")
+
+    def first(key: str) -> str:
+        return next((str(each) for each in _under(document, [key]) if isinstance(each, str | int) and each != ""), "")
+
+    events = [event for found in _under(document, guesses.event_keys) for event in _events(found)]
+    return Described(
+        task_id=task_id,
+        state=document["state"].lower(),
+        name=first(guesses.name_key),
+        pod=first(guesses.pod_key),
+        exit_code=_number(first(guesses.exit_code_key)),
+        run_time_s=_number(first(guesses.run_time_key)),
+        events=tuple(filter(None, events)),
+    )
+
+
+def _under(value: Any, keys: Collection[str]) -> Iterator[Any]:
+    """The values of these keys at any depth, outermost first."""
+    pending = [value]
+    for each in pending:
+        if isinstance(each, dict):
+            yield from (item for key, item in each.items() if key in keys)
+            pending += [item for key, item in each.items() if key not in keys]
+        elif isinstance(each, list):
+            pending += each
+
+
+def _events(value: Any) -> Iterator[str]:
+    for event in value if isinstance(value, list) else [value]:
+        words = list(event.values()) if isinstance(event, dict) else [event]
+        # Without their times, so that an event that repeats is not news.
+        yield ": ".join(word for word in words if isinstance(word, str) and not re.match(r"\d{4}-\d\d-\d\d", word))
+
+
+def _number(text: str) -> int | None:
+    return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else None
+
+
+def status(task: Described, guesses: Guesses) -> Status:
+    meaning = (STATES | guesses.states).get(task.state)
+    events = "\n".join(task.events)
+    last = gist(events) if events else ""
+    reason = f"CloudML says {task.state}" + f" ({last})" * bool(last)
+    preempted = meaning == "preemption" or bool(search(guesses.preempted, events))
+    if meaning is None:
+        return Status("unknown", f"{reason}; give that state a meaning under client.guesses.states")
+    if meaning in ("queued", "running") and preempted:
+        # The platform may start it again, but retries have one owner.
+        return Status(meaning, "it was preempted, and CloudML put it back", "preemption", must_stop=True)
+    if meaning in ("queued", "running"):
+        return Status(meaning, last if task.state == "enqueued" else "")
+    if preempted and meaning != "finished":
+        return Status("ended", reason, "preemption", task.exit_code)
+    if meaning == "cancelled":
+        return Status("ended", reason, "cancelled", task.exit_code)
+    if meaning != "finished" and task.exit_code is None and search(guesses.cannot_start, events):
+        return Status("ended", reason, "blocked")
+    return Status("ended", reason, "infrastructure" if meaning == "infrastructure" else "", task.exit_code)
+
+
+def describe(client: Client, task_id: str) -> Described:
+    return parse(task_id, call(client, "describe", task_id), client.guesses)
+
+
+def describe_all(client: Client, task_ids: Sequence[str]) -> dict[str, Described | Unreachable]:
+    """`describe` takes one task, so several are asked at once. One that fails does not hide the others."""
+
+    def attempt(task_id: str) -> Described | Unreachable:
+        try:
+            return describe(client, task_id)
+        except Unreachable as error:
+            return error
+
+    with ThreadPoolExecutor(AT_ONCE) as threads:
+        return dict(zip(task_ids, threads.map(attempt, task_ids), strict=True))
+
+
+def query(client: Client, what: Literal["context", "quota", "queues", "tasks"]) -> str:
+    return call(client, "query", what, *client.guesses.arguments.get(what, ()))
+
+
+def listed(client: Client) -> dict[str, set[str]]:
+    """Each task ID in the list of tasks, with the words on its line, such as its name and state.
+
+    The list may be paged, so a task's absence proves nothing.
+    """
+    found = {}
+    for line in query(client, "tasks").splitlines():
+        if match := search(client.guesses.task_id, line):
+            found[match[0]] = set(re.findall(r"[\w.-]+", line))
+    return found
+
+
+def logs(client: Client, task: Described, lines: int) -> str:
+    """The end of the pod's log; empty while there is no pod."""
+    return call(client, "logs", task.task_id, task.pod, str(lines)) if task.pod else ""

@@ -1,0 +1,7 @@
+#!/bin/sh
+# Usage: submit.sh TASK.yaml
+# Creates one task, and prints cml's reply, which holds its ID.
+
+. "$(dirname "$0")/common.sh"
+[ $# -eq 1 ] && [ -f "$1" ] || usage
+exec_cml custom_train submit --filename "$1"
