@@ -1,0 +1,113 @@
+"""evalshard approve"""
+
+import math
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from evalshard.driver import Driver
+from evalshard.errors import Refusal, plain
+from evalshard.gates import consent, envelope, estimate, sequence
+from evalshard.gates.book import Book
+from evalshard.gates.budget import Meter
+from evalshard.gates.keeper import Keeper
+from evalshard.gates.options import Options, add_options
+from evalshard.gates.records import Envelope, Estimate, Record, Revision
+from evalshard.gates.study import Study, configured
+from evalshard.run import Run
+from evalshard.worker.evidence import now
+
+
+def _hours(text: str) -> float | str:
+    try:
+        if text == "none" or 0 < float(text) < math.inf:
+            return text if text == "none" else float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text} is neither a number of hours above 0 nor `none`")
+
+
+def arguments(parser: ArgumentParser) -> None:
+    add_options(parser)
+    for unit in ("GPU", "CPU"):
+        purpose = f"stop submitting after this many {unit} hours; a started run keeps its budget unless this is `none`"
+        parser.add_argument(f"--{unit.lower()}-hours", metavar="HOURS", type=_hours, help=purpose)
+    parser.add_argument("--waive-pilot", metavar="REASON", help="go without a passed pilot")
+    parser.add_argument("--revision", metavar="REASON", help="why an approved manifest or config was changed")
+    consent.add_options(parser)
+
+
+def main(args: Namespace) -> int:
+    options = Options.of(args)
+    study = Study(configured(options.request(), stage="formal"), options)
+    keeper = Keeper(study, dry_run=True, approving=True)
+    driver = Driver(keeper.request, dry_run=True, keeper=keeper)
+    run, by = driver.run, consent.person(args)
+    if keeper.start:
+        if args.waive_pilot or args.revision:
+            raise Refusal(f"{run.layout.root} has started with these inputs; only its envelope can change")
+        command = study.masked(options.command("approval", "only", "run_root"))
+        record = replace(
+            keeper.passed["approval"], root=str(run.layout.root), run_uid=run.plan.run_uid, command=command
+        )
+        notes = list(_widening(keeper, run))
+    else:
+        record, notes = _first(study, args, by)
+    kept = keeper.approved if keeper.start else None
+    budgets = {key: getattr(args, key) or getattr(kept, key, None) for key in ("gpu_hours", "cpu_hours")}
+    wanted = replace(keeper.needs, **{key: None if value == "none" else value for key, value in budgets.items()})
+    expected = keeper.estimate(run)[0]
+    keeper.open.clear()  # This is the approval that a dry run would ask for.
+    print(plain("\n".join([*driver.preview(), *envelope.describe(wanted), *notes, *_overruns(wanted, expected, run)])))
+    confirmed = consent.confirm(args, f"Approve this formal run as {by}?")
+    record = replace(record, at=now(), by=by, confirmed=confirmed, envelope=wanted, estimate=expected)
+    study.write(record, Book.inside(run).inputs(keeper.start) if keeper.start else None)
+    print(plain(f"Approved by {by}. Next:\n  {options.command('formal', 'only', 'run_root', 'reuse', 'reuse_reason')}"))
+    return 0
+
+
+def _first(study: Study, args: Namespace, by: str) -> tuple[Record, list[str]]:
+    """The approval of a new run, and what the person should know before giving it."""
+    waiver = study.masked(consent.words(args.waive_pilot, "--waive-pilot"))
+    reason = study.masked(consent.words(args.revision, "--revision"))
+    passed, still_open = sequence.before(study, "approval", waived=bool(waiver))
+    if still_open:
+        raise Refusal(sequence.told("approval", still_open))
+    notes = [f"note: {each.evidence}" for gate in passed.values() for each in gate.findings if each.state != "passed"]
+    if "pilot" in passed:
+        waiver = ""
+    else:
+        pilot = sequence.standing(study, "pilot")
+        notes += [f"the pilot is waived ({pilot.evidence}): {waiver}"] if isinstance(pilot, sequence.Open) else []
+    last = next(reversed(sequence.approvals(study)), None)
+    revisions = last.revisions if last else ()
+    if last and (changed := study.changes(study.book, last, ["protocol"])):
+        if not reason:
+            raise Refusal(
+                f"the protocol was frozen when {last.by} approved it at {last.at}, and now {changed}; "
+                "undo that, or record why with --revision REASON"
+            )
+        revisions += (
+            Revision(at=now(), by=by, reason=reason, changed=changed, old_protocol_sha256=last.bound["protocol"]),
+        )
+        notes.append(f"revision {len(revisions)}: {changed}: {reason}")
+    elif reason:
+        raise Refusal("--revision: the protocol has not changed since an approval, so leave it out")
+    only = study.request.config.only
+    record = study.record("approval", state="passed", only=only, pilot_waiver=waiver, revisions=revisions)
+    return record, list(dict.fromkeys(notes))
+
+
+def _widening(keeper: Keeper, run: Run) -> Iterator[str]:
+    gpu, cpu = Meter(run).spent()
+    yield f"spent so far: {estimate.hours(gpu)} GPU hours and {estimate.hours(cpu)} CPU hours"
+    assert keeper.approved
+    yield from (f"wider than before: {each}" for each in envelope.excess(keeper.needs, keeper.approved))
+
+
+def _overruns(wanted: Envelope, expected: Estimate, run: Run) -> Iterator[str]:
+    limits, needs = (wanted.gpu_hours, wanted.cpu_hours), (expected.gpu_hours, expected.cpu_hours)
+    for unit, limit, spent, need in zip(("GPU", "CPU"), limits, Meter(run).spent(), needs, strict=True):
+        if limit is not None and spent + need > limit:
+            yield f"warning: the estimate is above the {unit} budget, so the run may stop before it is complete"

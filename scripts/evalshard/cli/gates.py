@@ -1,0 +1,33 @@
+"""evalshard gates"""
+
+from argparse import ArgumentParser, Namespace
+
+from evalshard.errors import plain
+from evalshard.gates import sequence
+from evalshard.gates.options import Options, add_options
+from evalshard.gates.study import Study
+from evalshard.layout import Layout
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 a formal run may start or has started, 1 a gate is open."
+    add_options(parser)
+    parser.add_argument("--root", action="store_true", help="only print the run root that stage=formal would use")
+
+
+def main(args: Namespace) -> int:
+    options = Options.of(args)
+    study = Study(options.request(), options)
+    root = sequence.run_root(study, "formal", study.request.config.only)
+    if args.root:
+        print(root)
+        return 0
+    passed, still_open = sequence.before(study)
+    lines = [f"{gate}: passed at {record.at} ({study.book.path(record)})" for gate, record in passed.items()]
+    lines += map(str, still_open)
+    if Layout(root).plan.exists():
+        lines.append(f"stage=formal resumes {root}")
+    elif not still_open:
+        lines.append(f"Next:\n  {options.command('formal', 'only', 'run_root')}")
+    print(plain("\n".join(lines)))
+    return int(bool(still_open))

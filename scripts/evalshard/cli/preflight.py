@@ -1,0 +1,42 @@
+"""evalshard preflight"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from evalshard import files
+from evalshard.errors import plain
+from evalshard.gates import sequence
+from evalshard.gates.data import list_data
+from evalshard.gates.options import Options, add_options
+from evalshard.gates.preflight import preflight
+from evalshard.gates.study import Study
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 passed, 1 a check failed, 2 bad input."
+    add_options(parser)
+    parser.add_argument("--json", action="store_true", help="print the record")
+    parser.add_argument(
+        "--list-data", metavar="PATH", nargs="+", type=Path, help="only print a data manifest of these files or folders"
+    )
+
+
+def main(args: Namespace) -> int:
+    if args.list_data:
+        print(list_data(args.list_data), end="")
+        return 0
+    options = Options.of(args)
+    study = Study(options.request(), options)
+    record = preflight(study)
+    study.write(record)
+    ending = (
+        f"The preflight gate is passed. Next:\n  {options.command('smoke', 'only')}"
+        if record.state == "passed"
+        else f"failed gate {sequence.failure(study, record)}"
+    )
+    print(
+        files.encode(record).decode()
+        if args.json
+        else plain("\n".join([*sequence.finding_lines(record.findings), ending]))
+    )
+    return int(record.state == "failed")

@@ -1,0 +1,41 @@
+"""A person's yes, and whose it is."""
+
+import getpass
+import socket
+import sys
+from argparse import ArgumentParser, Namespace
+from typing import Literal
+
+from evalshard.errors import Refusal, plain
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--yes", action="store_true", help="confirm without being asked; needed without a terminal")
+    parser.add_argument("--by", metavar="NAME", help="who confirms; by default your login and host")
+
+
+def person(args: Namespace) -> str:
+    return words(args.by, "--by") or f"{getpass.getuser()}@{socket.gethostname()}"
+
+
+def words(text: str | None, flag: str) -> str:
+    """An option's text on one line. It may be absent, but not empty."""
+    if text is not None and not text.strip():
+        raise Refusal(f"{flag} must not be empty")
+    return plain(" ".join((text or "").encode(errors="replace").decode().split()))
+
+
+def ask(question: str, advice: str) -> str:
+    if not sys.stdin.isatty():
+        raise Refusal(f"nothing was recorded, because there is no terminal to ask in; {advice}")
+    sys.stdout.flush()
+    print(plain(question), end=" ", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip()
+
+
+def confirm(args: Namespace, question: str) -> Literal["terminal", "flag"]:
+    if args.yes:
+        return "flag"
+    if ask(f"{question} Type yes:", "to confirm all of the above, add --yes").lower() != "yes":
+        raise Refusal("not confirmed, so nothing was recorded")
+    return "terminal"

@@ -1,0 +1,139 @@
+"""Data and weights that must already be there: their list, and what is found in their place."""
+
+import contextlib
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from evalshard import assets, documents, files
+from evalshard.documents import Checked, about
+from evalshard.errors import Refusal, count
+from evalshard.gates.records import Finding, failed, passed
+from evalshard.manifest.sheet import key_of, read_table
+from evalshard.records import FrozenAsset
+
+MISSING = "missing"
+MOST_FAULTS = 20
+_COLUMNS = ("path", "size", "sha256")
+
+
+class DataFile(Checked, frozen=True, kw_only=True):
+    """One entry of a data manifest."""
+
+    path: Annotated[str, about("A file or folder, from the working directory.", min_length=1)]
+    size: Annotated[int | None, about("Its size in bytes.")] = None
+    sha256: Annotated[str, about("Its digest; a folder's is that of an asset.", pattern="^([0-9a-fA-F]{64})?$")] = ""
+
+
+SCHEMAS = {"data-manifest": list[DataFile]}
+
+
+def read_data_manifest(path: Path) -> list[DataFile]:
+    data = documents.read_bytes(path)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        header, lines = read_table(data, path, _COLUMNS)
+        if not header:
+            raise Refusal(f"{path}: found no header with the columns path, size and sha256; add one")
+        keys = list(map(key_of, header))
+        if twice := [key for key in _COLUMNS if keys.count(key) > 1]:
+            raise Refusal(f"{path}: the column `{twice[0]}` is given twice; keep one")
+        places = {key: keys.index(key) for key in _COLUMNS}
+        raw = {f"line {number}": {key: cells[at] for key, at in places.items() if cells[at]} for number, cells in lines}
+    elif path.suffix.lower() in (".yaml", ".yml", ".json"):
+        listed = documents.parse(data, path)
+        if not isinstance(listed, list):
+            raise Refusal(f"{path}: must be a list of entries with path, size and sha256")
+        raw = {f"entry {number}": entry for number, entry in enumerate(listed, 1)}
+    else:
+        raise Refusal(f"{path}: a data manifest is a .csv, .tsv, .yaml, .yml or .json file; save it as one of these")
+    entries: dict[str, DataFile] = {}
+    for place, values in raw.items():
+        entry = _entry(values, f"{path}: {place}")
+        if entries.setdefault(entry.path, entry) != entry:
+            raise Refusal(f"{path}: {place}: {entry.path} is listed twice with different values; keep one")
+    if not entries:
+        raise Refusal(f"{path}: lists no file; write it with `evalshard preflight --list-data PATH...`")
+    return list(entries.values())
+
+
+def _entry(values: object, where: str) -> DataFile:
+    if isinstance(values, dict) and isinstance(size := values.get("size"), str) and size not in documents.NOTHING:
+        # Digits in groups of three, as spreadsheets show them. `1.234` may be a fraction, and `1.2E+9` is rounded.
+        if not re.fullmatch(r"\d+(\.00?)?|\d{1,3}([,_'’\s]\d{3})+|\d{1,3}(\.\d{3}){2,}", size):
+            raise Refusal(f"{where}: the size `{size}` is not an exact number of bytes; write plain digits")
+        values = values | {"size": re.sub(r"\.00?$|\D", "", size).lstrip("0") or "0"}
+    entry = documents.convert(values, DataFile, where)
+    if not entry.sha256:
+        raise Refusal(f"{where}: {entry.path} has no sha256; `evalshard preflight --list-data PATH...` prints it")
+    return msgspec.structs.replace(entry, sha256=entry.sha256.lower())
+
+
+def list_data(paths: Sequence[Path]) -> str:
+    """A data manifest of every file under `paths`."""
+    sheet = io.StringIO()
+    writer = csv.writer(sheet, lineterminator="\n")
+    writer.writerow(_COLUMNS)
+    for path in paths:
+        members = assets.members(path)
+        if not members:
+            raise Refusal(f"{path} is missing or empty")
+        for member in members.values():
+            # A spreadsheet would read `=x` as a formula, and `./=x` is the same file.
+            name = f"./{member}" if str(member).startswith(("=", "+", "-", "@", " ")) else str(member)
+            writer.writerow([name, member.stat().st_size, assets.measure(_asset(name), Path.cwd()).sha256])
+    return sheet.getvalue()
+
+
+def _asset(path: str) -> FrozenAsset:
+    return FrozenAsset(path=path, sha256="")
+
+
+class Scale:
+    """Measures files, and remembers their digests so that untouched ones are not read again."""
+
+    def __init__(self, workdir: Path, memory: Path) -> None:
+        self.workdir, self.memory = workdir, memory
+        self._known: dict[str, FrozenAsset] = {}
+        self._learned = False
+        with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeError):
+            self._known = msgspec.json.decode(memory.read_bytes(), type=dict[str, FrozenAsset])
+
+    def save(self) -> None:
+        if self._learned:
+            files.write(self.memory, files.encode(self._known))
+            self._learned = False
+
+    def weigh(self, check: str, entries: Iterable[DataFile]) -> tuple[dict[str, str], list[Finding]]:
+        """What is at each path, and how that compares with the list."""
+        found, faults = {}, []
+        for entry in entries:
+            found[entry.path], fault = self._weigh(entry)
+            faults += [f"{entry.path} {fault}"] if fault else []
+        return found, list(_findings(check, len(found), faults))
+
+    def _weigh(self, entry: DataFile) -> tuple[str, str]:
+        members = assets.members(self.workdir / Path(entry.path).expanduser())
+        if not members:
+            return MISSING, "is missing or empty"
+        size = sum(member.stat().st_size for member in members.values())
+        if entry.size not in (None, size):
+            return f"{size} bytes", f"has {size:,} bytes, not {entry.size:,}"
+        now = assets.measure(_asset(entry.path), self.workdir, self._known.get(entry.path))
+        self._learned |= now != self._known.get(entry.path)
+        self._known[entry.path] = now
+        wrong = entry.sha256.lower() not in ("", now.sha256)
+        return now.sha256, f"has the SHA-256 {now.sha256}, not {entry.sha256}" if wrong else ""
+
+
+def _findings(check: str, total: int, faults: Sequence[str]) -> Iterator[Finding]:
+    fix = "put it there or upload it again, since a staged run downloads nothing; if the change is meant, list it anew"
+    yield from (failed(check, fault, fix) for fault in faults[:MOST_FAULTS])
+    if len(faults) > MOST_FAULTS:
+        yield failed(check, f"and {count(len(faults) - MOST_FAULTS, 'more path')}", fix)
+    if total and not faults:
+        yield passed(check, f"{count(total, 'path')} present and as listed")

@@ -1,0 +1,169 @@
+"""What the driver calls for a staged run: it picks the root and scope, holds the run to its gates and records it."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from evalshard import files, snapshot
+from evalshard.collect import Collected
+from evalshard.errors import Refusal, say
+from evalshard.freeze import Request
+from evalshard.gates import envelope, estimate, outcome, scope, sequence
+from evalshard.gates.book import Book
+from evalshard.gates.budget import Budget
+from evalshard.gates.options import Options
+from evalshard.gates.records import Envelope, Estimate, Record
+from evalshard.gates.sequence import Open
+from evalshard.gates.study import SUBJECTS, Study, configured
+from evalshard.lifecycle.readiness import Obstacle
+from evalshard.records import Plan
+from evalshard.run import Run
+
+# Libraries that would fetch a missing model, data set or package fail instead.
+OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
+    "HF_EVALUATE_OFFLINE": "1",
+    "TRANSFORMERS_OFFLINE": "1",
+    "WANDB_MODE": "offline",
+    "PIP_NO_INDEX": "1",
+    "UV_OFFLINE": "1",
+}
+# A formal run has its own copy of the code, and its envelope governs pools and secrets.
+_HELD_ON_RESUME = ("protocol", "environment", "data")
+
+
+class Keeper:
+    def __init__(self, study: Study, *, dry_run: bool = False, approving: bool = False) -> None:
+        """Writes nothing. In a dry run, open gates are listed instead of refused."""
+        self.study, self.dry_run = study, dry_run
+        config = study.request.config
+        assert config.stage
+        self.stage = config.stage
+        if config.reuse and self.stage != "formal":
+            raise Refusal(f"a {self.stage} must run its own rows to witness anything; leave out reuse")
+        self.passed, self.open = sequence.before(study, self.stage)
+        if self.open and self.stage != "formal" and not dry_run:
+            raise Refusal(sequence.told(f"stage={self.stage}", self.open))
+        only = config.only if self.stage == "formal" else scope.choose(study, self.stage)
+        root = sequence.run_root(study, self.stage, only, same_inputs=approving)
+        self.request = configured(study.request, run_root=str(root), only=only)
+        if self.stage == "formal" and (pilot := self.passed.get("pilot")):
+            self.request = replace(self.request, timings=(pilot.root, estimate.lengths(study, pilot.durations)))
+        self.located = (root, study.manifest.data, study.manifest)
+        self.environ = OFFLINE if study.gates.offline else {}
+        # The record of the run's start, once it has one.
+        self.start: Record | None = None
+
+    @classmethod
+    def for_command(cls, request: Request, argv: Sequence[str], *, dry_run: bool) -> "Keeper":
+        return cls(Study(request, Options.among(argv)), dry_run=dry_run)
+
+    def admit(self, run: Run, plan: Plan) -> None:
+        """Refuse a new or resumed run that may not go on. `plan` is the one that it would follow."""
+        study, root = self.study, run.layout.root
+        if plan.stage != self.stage:
+            raise Refusal(
+                f"{root} holds a run with stage {plan.stage or 'unset'}; leave run_root unset, so that each stage gets "
+                f"a folder of its own, or give run_root={study.fresh_root(self.stage)}"
+            )
+        carried = Book.inside(run)
+        self.start = next(iter(carried.of(self.stage, "started")), None)
+        if self.start:
+            self._require_same_inputs(carried, self.start)
+            widened = [each for each in study.book.of("approval", "passed") if each.run_uid == plan.run_uid]
+            approvals = sorted([*carried.of("approval", "passed"), *widened], key=lambda each: each.at)
+            self.passed, self.open = {each.gate: each for each in approvals}, []
+        elif "approval" in self.passed and (user := sequence.user_of(study, self.passed["approval"])):
+            evidence = f"it was for one run, and {user.root} has used it"
+            self.open.append(Open("approval", self._approve_command(), evidence, "run that command"))
+        if plan.reuse and not self.start:
+            self._require_gated(Run.open(Path(plan.reuse.root)))
+        if self.stage == "formal":
+            self.needs = envelope.needed(plan, run.rows, self.request.site)
+            if wider := envelope.excess(self.needs, self.approved) if self.approved else []:
+                evidence = f"the run is wider than what {self.passed['approval'].by} approved ({'; '.join(wider)})"
+                self.open.append(
+                    Open("approval", self._approve_command(), evidence, "run that command, or narrow the run")
+                )
+        if self.open and not self.dry_run:
+            raise Refusal(sequence.told(f"stage={self.stage}", self.open))
+
+    @property
+    def approved(self) -> Envelope | None:
+        return self.passed["approval"].envelope if "approval" in self.passed else None
+
+    def _approve_command(self) -> str:
+        return self.study.options.command("approval", "only", run_root=self.located[0])
+
+    def _require_same_inputs(self, carried: Book, start: Record) -> None:
+        study = self.study
+        if changes := study.changes(carried, start, _HELD_ON_RESUME if self.stage == "formal" else SUBJECTS):
+            revised = start.bound["protocol"] != study.bound["protocol"]
+            way = (
+                f"pass the gates again for a new run, from `{study.options.command('preflight')}` "
+                f"to `evalshard approve{' --revision REASON' * revised}`"
+                if self.stage == "formal"
+                else f"start a new {self.stage}"
+            )
+            elsewhere = f", with run_root={study.fresh_root(self.stage)}" * bool(study.request.config.run_root)
+            raise Refusal(f"{self.located[0]} is frozen, and {changes}.\nUndo that to resume it, or {way}{elsewhere}.")
+
+    def _require_gated(self, old: Run) -> None:
+        carried = Book.inside(old)
+        starts = carried.of("formal", "started")
+        if not starts:
+            raise Refusal(f"{old.layout.root} is not a formal run, so a formal run cannot reuse its rows")
+        if changes := self.study.changes(carried, starts[0], ("environment", "data")):
+            raise Refusal(f"since {old.layout.root}, {changes}; leave out reuse")
+
+    def estimate(self, run: Run) -> tuple[Estimate, str]:
+        """For the rows that are still to run, and where its timings are from."""
+        timed = self.passed.get("pilot") or self.passed.get("smoke")
+        timed = timed or next(
+            iter(Book.inside(run).of("pilot", "passed") + Book.inside(run).of("smoke", "passed")), None
+        )
+        reused = run.plan.reuse.row_ids if run.plan.reuse else ()
+        left = run.rows.keys() - run.history.source.keys() - set(reused)
+        return estimate.estimate(self.study, timed.durations if timed else {}, left), timed.root if timed else ""
+
+    def preview(self, run: Run) -> Iterator[str]:
+        yield f"stage {self.stage}, in {run.layout.root}"
+        if self.stage == "formal":
+            yield estimate.describe(*self.estimate(run))
+        if self.open:
+            yield sequence.told("A real run", self.open)
+
+    def enter(self, run: Run) -> list[Obstacle]:
+        """Put the records into the frozen run, before its first task."""
+        study, carried = self.study, Book.inside(run)
+        if self.start is None:
+            frozen = files.read(run.layout.code_listing, snapshot.Listing)
+            if frozen.code != study.listing.code or (self.stage == "formal" and run.plan.code.dirty):
+                raise Refusal(f"the code changed while {run.layout.root} was being frozen; use a new run_root")
+            self.start = study.record(
+                self.stage,
+                state="started",
+                root=str(run.layout.root),
+                run_uid=run.plan.run_uid,
+                only=run.plan.only,
+                approval=self.passed["approval"].id if self.stage == "formal" else "",
+            )
+            inputs = study.inputs
+        else:
+            inputs = carried.inputs(self.start)
+        carried.add([*self.passed.values(), self.start], inputs)
+        study.write(self.start, inputs)
+        say(f"stage {self.stage}, in {run.layout.root}")
+        limits = self.approved
+        if limits and (limits.gpu_hours, limits.cpu_hours) != (None, None):
+            return [Budget(run, limits, study.masked(self._approve_command()))]
+        return []
+
+    def conclude(self, collected: Collected) -> None:
+        assert self.start
+        if self.stage != "formal":
+            outcome.conclude(self.study, self.start, collected)
+        elif collected.collection.verdict == "passed" and not collected.run.plan.only:
+            say(f"To audit and publish it:\n  {shlex.join(['evalshard', 'publish', str(collected.run.layout.root)])}")

@@ -1,0 +1,130 @@
+"""The options that `snakemake` and the gates' commands share, so that both see the same run."""
+
+import os
+import shlex
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evalshard import documents
+from evalshard.backends.local.pool import LocalPool
+from evalshard.config import parse_config
+from evalshard.errors import Refusal
+from evalshard.freeze import Request
+from evalshard.gates.settings import CONFIG
+from evalshard.site import Site, load_site
+
+PROFILE = "profiles/local"
+# These belong to one stage's run, and mean nothing to the commands around it.
+_OF_ONE_RUN = ("stage", "run_root", "only", "reuse", "reuse_reason", "show")
+
+
+def add_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("which run", "As for snakemake.")
+    group.add_argument("--profile", metavar="DIR", help=f"by default {PROFILE}")
+    group.add_argument("--evalshard-site", metavar="FILE")
+    group.add_argument("--configfile", "--configfiles", metavar="FILE", nargs="+", default=[])
+    group.add_argument("--config", "-C", metavar="KEY=VALUE", nargs="*", default=[])
+    group.add_argument("--jobs", "-j", metavar="N")
+    group.add_argument("--cores", "-c", metavar="N", nargs="?", const="all")
+
+
+@dataclass(frozen=True)
+class Options:
+    profile: str
+    site: str
+    configfiles: tuple[str, ...]
+    config: dict[str, str]
+    jobs: str
+    cores: str
+
+    @classmethod
+    def of(cls, args: Namespace) -> "Options":
+        for pair in args.config:
+            if "=" not in pair:
+                raise Refusal(f"--config {pair}: write KEY=VALUE")
+        return cls(
+            profile=args.profile or os.environ.get("SNAKEMAKE_PROFILE") or PROFILE,
+            site=args.evalshard_site or "",
+            configfiles=tuple(args.configfile),
+            config=dict(pair.split("=", 1) for pair in args.config),
+            jobs=args.jobs or "",
+            cores=args.cores or "",
+        )
+
+    @classmethod
+    def among(cls, argv: Sequence[str]) -> "Options":
+        parser = ArgumentParser(add_help=False, allow_abbrev=False)
+        add_options(parser)
+        return cls.of(parser.parse_known_args(argv)[0])
+
+    def words(self, *kept: str, **config: object) -> list[str]:
+        """The options again, for another command. Of the keys that belong to one run, only `kept` stay."""
+        words = ["--profile", self.profile]
+        for flag, value in (("--evalshard-site", self.site), ("--jobs", self.jobs), ("--cores", self.cores)):
+            words += [flag, value] if value else []
+        words += ["--configfile", *self.configfiles] if self.configfiles else []
+        pairs = {key: value for key, value in self.config.items() if key in kept or key not in _OF_ONE_RUN} | config
+        return words + (["--config", *(f"{key}={value}" for key, value in pairs.items())] if pairs else [])
+
+    def command(self, gate: str, *kept: str, **config: object) -> str:
+        """The command line that passes a gate."""
+        if gate in ("preflight", "approval"):
+            return shlex.join(["evalshard", gate.replace("approval", "approve"), *self.words(*kept, **config)])
+        return shlex.join(["snakemake", *self.words(*kept, **config, stage=gate)])
+
+    def request(self) -> Request:
+        """What `snakemake` would ask for. As there, an option replaces the profile's key of the same name."""
+        folder = Path(self.profile).expanduser()
+        if not (folder / "config.yaml").is_file():
+            raise Refusal(f"{folder} is not a profile folder; run this in the project, or give --profile DIR")
+        profile = _mapping(folder / "config.yaml")
+        listed = profile.get("configfile") or []
+        paths = [Path(each) for each in self.configfiles] or [
+            _beside(folder, each) for each in ([listed] if isinstance(listed, str) else listed)
+        ]
+        paths = [CONFIG, *paths] if CONFIG.exists() else paths
+        raw: dict[str, Any] = {}
+        for path in paths:
+            raw = _merged(raw, _mapping(path))
+        pairs = self.config or profile.get("config") or {}
+        for key, text in (dict(pair.split("=", 1) for pair in pairs) if isinstance(pairs, list) else pairs).items():
+            nested = isinstance(text, str) and text.lstrip().startswith(("[", "{"))
+            raw = _merged(raw, {key: documents.parse(text.encode(), Path(f"--config {key}")) if nested else text})
+        config = parse_config({key: value for key, value in raw.items() if value not in documents.NOTHING}, paths)
+        site = Site(pools={"local": LocalPool(backend="local", provides=("*",))})
+        if self.site or profile.get("evalshard-site"):
+            paths.append(Path(self.site) if self.site else _beside(folder, profile["evalshard-site"]))
+            site = load_site(paths[-1])
+        jobs, cores = (
+            _limit("jobs", self.jobs or profile.get("jobs")),
+            _limit("cores", self.cores or profile.get("cores")),
+        )
+        return Request(config, site.within(jobs, cores), Path.cwd(), (Path(config.manifest), CONFIG, *paths))
+
+
+def _beside(profile: Path, name: str) -> Path:
+    return profile / name if (profile / name).exists() else Path(name)
+
+
+def _mapping(path: Path) -> dict[str, Any]:
+    document = documents.load(path)
+    if not isinstance(document, dict):
+        raise Refusal(f"{path}: must hold keys and values")
+    return document
+
+
+def _merged(base: Any, top: Any) -> Any:
+    if not isinstance(base, dict) or not isinstance(top, dict):
+        return top
+    return base | {key: _merged(base.get(key), value) for key, value in top.items()}
+
+
+def _limit(name: str, text: str | None) -> int | None:
+    if text == "all":
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if text and text != "unlimited" and not text.isdecimal():
+        raise Refusal(f"--{name} {text}: give a whole number")
+    return int(text) if text and text.isdecimal() else None

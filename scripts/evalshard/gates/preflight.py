@@ -1,0 +1,158 @@
+"""The checks that need no row to run."""
+
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from evalshard import freeze
+from evalshard.backends.base import Context, Unreachable
+from evalshard.backends.local.pool import LocalPool
+from evalshard.errors import count, some
+from evalshard.gates import environment
+from evalshard.gates.programs import Program
+from evalshard.gates.records import Finding, Record, failed, passed, unchecked
+from evalshard.gates.study import Study, configured
+from evalshard.layout import Layout
+from evalshard.manifest.model import Row
+from evalshard.run import Run
+
+GB = 10**9
+# Two folders, two logs and a result for a row; a spec, a marker, logs and folders for a shard.
+INODES_PER_ROW, INODES_PER_SHARD, SPARE_INODES = 5, 15, 1000
+MOST_FINDINGS = 20
+
+
+def preflight(study: Study) -> Record:
+    study.book.create()
+    request = configured(study.request, stage="formal", reuse="")
+    run = freeze.draft(request, study.manifest, study.fresh_root("formal")).run
+    checks = (_programs, _gpus, _disk, _secrets, _pools)
+    findings = [*study.environment[1], *study.data[1], *(each for check in checks for each in check(study, run))]
+    return study.record(
+        "preflight",
+        state="failed" if any(each.state == "failed" for each in findings) else "passed",
+        only=request.config.only,
+        findings=tuple(replace(each, evidence=study.masked(each.evidence)) for each in findings),
+    )
+
+
+def _about(rows: list[Row], check: str, evidence: str, fix: str) -> Finding:
+    """What stands only in the way of optional rows does not fail the gate."""
+    if required := [row.id for row in rows if not row.optional]:
+        return failed(check, f"{evidence} (row {some(required, 3)})", fix)
+    return unchecked(check, f"{evidence} (optional row {some([row.id for row in rows], 3)})")
+
+
+def _absent(study: Study, program: Program) -> str:
+    workdir = study.request.workdir
+    if not environment.locate(program.name, workdir):
+        there = "/" in program.name and (workdir / program.name).exists()
+        return f"{program.name} {'is not executable' if there else 'was not found'}"
+    if program.script and not (workdir / program.script).exists():
+        return f"the script {program.script} does not exist"
+    if any(each.name == program.name and program.module in each.absent_modules for each in study.pythons):
+        return f"{program.name} cannot import {program.module}"
+    return ""
+
+
+def _programs(study: Study, run: Run) -> Iterator[Finding]:
+    found, faults, elsewhere = set(), defaultdict[str, list[Row]](list), defaultdict(set)
+    for kind, members in study.kinds.items():
+        rows = [row for row in members if row.id in run.shard_of]
+        for program in kind.programs if rows else ():
+            pool = study.request.site.pools[kind.pool]
+            fault = "in its image" if pool.image_name else _absent(study, program)
+            if not fault:
+                found.add(" ".join(filter(None, program)))
+            elif pool.is_local:
+                faults[fault] += rows
+            else:
+                elsewhere[kind.pool].add(" ".join(filter(None, program)))
+    fix = "install it, activate the rows' environment, or correct the command"
+    yield from (_about(rows, "programs", fault, fix) for fault, rows in list(faults.items())[:MOST_FINDINGS])
+    if found:
+        yield passed("programs", f"found {some(sorted(found))}")
+    for pool_name, names in elsewhere.items():
+        yield unchecked("programs", f"only the smoke can show that pool {pool_name} has {some(sorted(names))}")
+
+
+def _gpus(study: Study, run: Run) -> Iterator[Finding]:
+    users = {shard.pool for shard in run.plan.shards if run.sample(shard).size.gpus}
+    for name, pool in study.request.site.pools.items():
+        if name not in users or not isinstance(pool, LocalPool) or not study.gpus:
+            continue
+        wanted, gpus = len(pool.devices()), study.gpus
+        if len(gpus.models) >= wanted:
+            yield passed("gpus", f"pool {name} has {wanted} of {some(gpus.models, 8)}, with driver {gpus.driver}")
+        elif pool.gpus is not None and not gpus.installed:
+            yield unchecked("gpus", f"pool {name} declares {count(wanted, 'GPU')}, and {gpus.fault}")
+        else:
+            seen = gpus.fault or f"nvidia-smi lists {len(gpus.models)}"
+            fix = "start the machine with its GPUs, or correct the pool's `gpus` or CUDA_VISIBLE_DEVICES"
+            yield failed("gpus", f"pool {name} would use {count(wanted, 'GPU')}, but {seen}", fix)
+
+
+def _disk(study: Study, run: Run) -> Iterator[Finding]:
+    root = Path(study.request.config.run_root or run.layout.root).expanduser().absolute()
+    folder = next(each for each in (root, *root.parents) if each.exists())
+    disk, fix = os.statvfs(folder), "free some, or put the runs on another disk"
+    free_gb, wanted_gb = disk.f_bavail * disk.f_frsize / GB, study.gates.min_free_gb
+    if not os.access(folder, os.W_OK):
+        yield failed("disk", f"{folder} cannot be written", "put the runs on another disk")
+    elif free_gb < wanted_gb:
+        yield failed("disk", f"{folder} has {free_gb:,.1f} GB free, and gates.min_free_gb is {wanted_gb:,g}", fix)
+    else:
+        yield passed("disk", f"{free_gb:,.1f} GB free")
+    needed = INODES_PER_ROW * len(run.rows) + INODES_PER_SHARD * len(run.shards) + len(study.listing.code)
+    if not disk.f_files:
+        yield passed("inodes", "the file system states no limit")
+    elif disk.f_favail < needed + SPARE_INODES:
+        yield failed("inodes", f"{folder} has {disk.f_favail:,} free, and the run needs {needed + SPARE_INODES:,}", fix)
+    else:
+        yield passed("inodes", f"{disk.f_favail:,} free")
+
+
+def _secrets(study: Study, run: Run) -> Iterator[Finding]:
+    users = defaultdict(list)
+    for row in run.rows.values():
+        for name in (*run.plan.secrets, *row.env_names):
+            users[name].append(row)
+    for name, rows in users.items():
+        if not os.environ.get(name):
+            yield _about(rows, "secrets", f"{name} is not set", f"export {name} in this shell")
+    if present := [name for name in users if os.environ.get(name)]:
+        yield passed("secrets", f"set: {some(present, 20)}")
+
+
+def _pools(study: Study, run: Run) -> Iterator[Finding]:
+    site, fix = study.request.site, "correct the site, or use a profile whose pools can take it"
+    for ruling in run.plan.blocked[:MOST_FINDINGS]:
+        yield _about([run.rows[each] for each in ruling.row_ids], "pools", ruling.detail, fix)
+    for name, pool in site.pools.items():
+        shards = [shard for shard in run.plan.shards if shard.pool == name]
+        if not shards:
+            continue
+        if name in site.unset:
+            rows = [run.rows[row_id] for shard in shards for row_id in shard.row_ids]
+            yield _about(rows, "pools", f"pool {name} needs {', '.join(site.unset[name])}", "export them in this shell")
+            continue
+        try:
+            # Whatever a backend writes while it looks must not become part of a run.
+            with tempfile.TemporaryDirectory(dir=study.book.folder) as scratch:
+                backend = pool.connect(Context(name, Layout(Path(scratch)), run.plan, lambda: None))
+                refused = backend.preflight([run.sample(shard) for shard in shards]).refused
+        except Unreachable as error:
+            yield failed("pools", f"pool {name} does not answer ({error})", "check your access to it, and try again")
+            continue
+        reasons: dict[str, list[Row]] = defaultdict(list)
+        for shard in shards:
+            if refusal := refused.get(shard.row_ids[0]):
+                reasons[refusal.reason] += [run.rows[row_id] for row_id in shard.row_ids]
+        yield from (_about(rows, "pools", f"pool {name}: {reason}", fix) for reason, rows in reasons.items())
+        if not reasons:
+            taken = count(sum(len(shard.row_ids) for shard in shards), "row")
+            yield passed("pools", f"pool {name} ({pool.backend}) takes {taken}")

@@ -1,0 +1,109 @@
+"""What the gates write down. A formal run carries copies, so give every new field a default."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from evalshard import files
+
+Gate = Literal["preflight", "smoke", "pilot", "approval", "formal"]
+# For each subject (protocol, code, environment, data, access), its parts and their digests or versions.
+Inputs = dict[str, dict[str, str]]
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    check: str
+    # "unchecked" cannot be seen from this machine, or concerns only optional rows.
+    state: Literal["passed", "failed", "unchecked"]
+    evidence: str
+    fix: str = ""
+
+
+def passed(check: str, evidence: str) -> Finding:
+    return Finding(check=check, state="passed", evidence=evidence)
+
+
+def failed(check: str, evidence: str, fix: str) -> Finding:
+    return Finding(check=check, state="failed", evidence=evidence, fix=fix)
+
+
+def unchecked(check: str, evidence: str) -> Finding:
+    return Finding(check=check, state="unchecked", evidence=evidence)
+
+
+class Envelope(Struct, frozen=True, kw_only=True):
+    """What a formal run may use."""
+
+    pools: tuple[str, ...]
+    queues: tuple[str, ...]
+    resource_classes: tuple[str, ...]
+    providers: tuple[str, ...]
+    secrets: tuple[str, ...]
+    # Tasks at once, for each pool and provider.
+    concurrency: dict[str, int]
+    gpu_hours: float | None = None
+    cpu_hours: float | None = None
+
+
+class Estimate(Struct, frozen=True, kw_only=True):
+    duration_s: float
+    gpu_hours: float
+    cpu_hours: float
+    # How many rows were timed, guessed from others or from expected_s, and left out for want of either.
+    timed: int
+    guessed: int
+    unknown: int
+
+
+class Revision(Struct, frozen=True, kw_only=True):
+    at: str
+    by: str
+    reason: str
+    changed: str
+    old_protocol_sha256: str
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    """records/<gate>-<id>.json, in the gates folder and under a staged run's ops/gates/."""
+
+    schema: Literal["evalshard_gate_record_v1"] = "evalshard_gate_record_v1"
+    gate: Gate
+    state: Literal["started", "passed", "failed"]
+    at: str
+    command: str
+    # The digest of each subject that the gate depends on; inputs/<digest>.json holds its parts.
+    bound: dict[str, str]
+    only: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    # The run that it is about. An approval names one only when it widens that run's envelope.
+    root: str = ""
+    run_uid: str = ""
+    ledger_chain: str = ""
+    durations: dict[str, float] = {}
+    # For the start of a formal run, the ID of the approval that it uses up.
+    approval: str = ""
+    by: str = ""
+    confirmed: Literal["", "terminal", "flag"] = ""
+    envelope: Envelope | None = None
+    estimate: Estimate | None = None
+    pilot_waiver: str = ""
+    # Every revision of the protocol so far.
+    revisions: tuple[Revision, ...] = ()
+
+    @property
+    def id(self) -> str:
+        return files.digest([self.gate, self.state, self.at, self.run_uid])[:12]
+
+
+class Witness(Struct, frozen=True, kw_only=True):
+    """One line of environments.jsonl."""
+
+    schema: Literal["evalshard_environment_witness_v1"] = "evalshard_environment_witness_v1"
+    at: str
+    environment_sha256: str
+    smoke_root: str
+    smoke_run_uid: str
+    environment: dict[str, str]
+
+
+SCHEMAS = {"gate-record": Record, "environment-witness": Witness}
