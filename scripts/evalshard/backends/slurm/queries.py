@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from evalshard.backends.base import Cause, Phase, Status, Unreachable
 
@@ -39,7 +39,7 @@ STATES: dict[str, tuple[Phase, Cause]] = {
 }
 # Reasons that are about the request itself, so no amount of waiting helps. PartitionNodeLimit is not one of them: it
 # is also given while nodes are down.
-_HOPELESS = re.compile(
+HOPELESS = re.compile(
     r"DependencyNeverSatisfied|BadConstraints|Partition(TimeLimit|Config)|(Account|QOS)NotAllowed|MaxMemPerLimit"
     r"|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
 )
@@ -66,6 +66,8 @@ _FIELDS = {
     "partition": ("Partition", "Partition"),
     "nodes": ("NodeList", "NodeList"),
     "user": ("UserName", "User"),
+    "cluster": ("Cluster", "Cluster"),
+    "preempted": ("PreemptTime", ""),
 }
 _JOB_ID = re.compile(r"\d+(\+\d+|_\d+|_\[[\d,:%.-]+\]?)?")
 # A user's defaults for their own squeue would hide jobs from ours.
@@ -102,6 +104,9 @@ class Job:
     partition: str = ""
     nodes: str = ""
     user: str = ""
+    cluster: str = ""
+    # It was told to make way, and may have ended by itself within its grace time.
+    preempted: bool = False
 
     @property
     def status(self) -> Status:
@@ -109,9 +114,20 @@ class Job:
         if phase == "queued":
             reason = self.reason if self.state == "PENDING" else self.state
             # With several partitions, the reason is that of whichever was tried last.
-            hopeless = bool(_HOPELESS.fullmatch(reason)) and "," not in self.partition
+            hopeless = bool(HOPELESS.fullmatch(reason)) and "," not in self.partition
             return Status(phase, reason, "blocked" if hopeless else "", must_stop=hopeless)
+        if phase == "ended" and self.preempted and self.state != "COMPLETED":
+            return Status(phase, "PREEMPTED", "preemption", self.exit_code)
         return Status(phase, "" if phase == "running" else self.state, cause, self.exit_code)
+
+    def elements(self) -> list["Job"]:
+        """One job for each element that this record stands for."""
+        array, _, spans = self.job_id.partition("_[")
+        jobs = []
+        for first, last, step in re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?(?=[,%\]])", spans.partition("%")[0] + "]"):
+            numbers = range(int(first), int(last or first) + 1, int(step or 1))
+            jobs += [replace(self, job_id=f"{array}_{number}") for number in numbers]
+        return jobs if spans else [self]
 
 
 def meaning(state: str) -> tuple[Phase, Cause]:
@@ -134,15 +150,21 @@ class Cluster:
     name: str = ""
 
     def run(
-        self, command: str, *arguments: str, environ: Mapping[str, str] | None = None, stdin: str = ""
+        self, command: str, *arguments: str, environ: Mapping[str, str] | None = None, keep_open: Sequence[int] = ()
     ) -> subprocess.CompletedProcess[str]:
         """Run a command to its end, whatever its exit code."""
-        env = ["env", *(f"-uSQUEUE_{name}" for name in _FILTERS), "SLURM_TIME_FORMAT=%s"]
+        env = ["env", *(f"-uSQUEUE_{name}" for name in _FILTERS), "SLURM_TIME_FORMAT=%s", "SLURM_BITSTR_LEN=0"]
         asks = command in ("squeue", "sacct")
         argv = [*self.prefix, *env * asks, command, *[f"--clusters={self.name}"] * bool(self.name), *arguments]
         try:
             done = subprocess.run(
-                argv, input=os.fsencode(stdin), capture_output=True, env=environ, timeout=self.timeout_s, check=False
+                argv,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                env=environ,
+                pass_fds=keep_open,
+                timeout=self.timeout_s,
+                check=False,
             )
         except subprocess.TimeoutExpired:
             raise Unreachable(f"{command} did not answer within {self.timeout_s:g} s") from None
@@ -220,6 +242,8 @@ def _job(fields: Mapping[str, str]) -> Job:
         partition=text("partition"),
         nodes=text("nodes"),
         user=text("user"),
+        cluster=text("cluster"),
+        preempted=bool(number("preempted")),
     )
 
 

@@ -1,0 +1,245 @@
+"""Sends tasks to SLURM, as arrays where they are alike, and follows them."""
+
+import math
+import os
+import shutil
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from evalshard import files
+from evalshard.backends.base import (
+    Backend,
+    Context,
+    Later,
+    Preflight,
+    Refused,
+    Status,
+    Submitted,
+    Task,
+    Unreachable,
+    Unsure,
+    worker_zip,
+)
+from evalshard.backends.slurm import limits, plugin, request, sbatch, scripts
+from evalshard.backends.slurm.pool import SlurmPool
+from evalshard.backends.slurm.preflight import Placer
+from evalshard.backends.slurm.queries import Cluster
+from evalshard.backends.slurm.request import Place
+from evalshard.backends.slurm.watch import Watch, by_task
+from evalshard.manifest.model import Row
+from evalshard.records import Spec
+from evalshard.worker import evidence
+
+Answer = Submitted | Later | Refused | Unsure
+# How long a busy controller may take over a request after sbatch has given up on it: SLURM's default MessageTimeout.
+LATE_S = 10.0
+
+
+class SlurmBackend(Backend):
+    suffix = ".sh"
+
+    def __init__(self, context: Context, pool: SlurmPool) -> None:
+        super().__init__(context)
+        self.pool, self.layout, self.latency_s = pool, context.layout, pool.latency_wait
+        self.cluster = Cluster(timeout_s=pool.command_timeout_s, name=pool.clusters)
+        self._watch = Watch(self.cluster, self._log)
+        lock = self.layout.shard_lock(f"sbatch-{evidence.sha256(context.name.encode())[:8]}")
+        self._sbatch = sbatch.Sbatch(lock, pool.command_timeout_s)
+        self._placer: Placer | None = None
+        self._places: dict[str, Place] = {}
+        # Shrinks at a submit limit, which refuses an array as a whole, and grows again with each success.
+        self._room = self.batch
+        self._unsure_at = -math.inf
+
+    def _log(self, task: Task) -> Path:
+        return self.layout.task_log(task.shard_id, task.attempt).absolute()
+
+    @cached_property
+    def _worker(self) -> Path:
+        return self.layout.source.absolute() / f"worker-{evidence.sha256(worker_zip())[:12]}.zip"
+
+    @cached_property
+    def _first_cluster(self) -> Cluster:
+        """scontrol speaks to only one cluster at a time."""
+        return replace(self.cluster, name=self.cluster.name.partition(",")[0])
+
+    @cached_property
+    def _config(self) -> dict[str, str]:
+        return limits.read_config(self._first_cluster)
+
+    def preflight(self, rows: Sequence[Row]) -> Preflight:
+        if obstacle := self._obstacle():
+            return Preflight(refused={row.id: Refused(obstacle) for row in rows})
+        pool = self.pool
+        partitions = limits.read_partitions(self._first_cluster, self._config, pool.slurm_account, pool.qos)
+        secrets = tuple({name for row in rows for name in row.env_names})
+        self._placer, refused = Placer(pool, partitions, secrets), {}
+        packed = {shard.row_ids[0] for shard in self.context.plan.shards if len(shard.row_ids) > 1}
+        for row in rows:
+            # A pack's other rows may have shorter timeouts than the one that stands for them.
+            place = self._placer.place(row, 1 if row.id in packed else row.timeout_s)
+            if isinstance(place, Refused):
+                refused[row.id] = place
+        found = {
+            "slurm_version": self._config.get("SLURM_VERSION", ""),
+            "max_array_size": int(self._config["MaxArraySize"]),
+            "accounting": "slurmdbd" in self._config.get("AccountingStorageType", ""),
+        }
+        if os.path.isfile(pool.image_name):
+            found["image_digest"] = f"sha256:{evidence.file_sha256(pool.image_name)}"
+        return Preflight(found, refused)
+
+    def _obstacle(self) -> str:
+        """Why the pool can run nothing at all."""
+        image, account = self.pool.image_name, self.pool.slurm_account
+        if not shutil.which("sbatch"):
+            return "sbatch is not on the PATH; run this on a login node of the cluster, or use profiles/local"
+        if os.path.isabs(image) and not os.path.exists(image):
+            return f"the container image {image} does not exist"
+        try:
+            self._config  # noqa: B018
+        except Unreachable as error:
+            if "configuration source" not in str(error):
+                raise
+            return f"SLURM is installed here but not set up ({error}); run this on a login node of the cluster"
+        return plugin.account_problem(account, self.pool.command_timeout_s) if account else ""
+
+    def adapt(self, spec: Spec, row: Row) -> Spec:
+        timeouts = [each.timeout_s for each in spec.rows]
+        place = Place()
+        for timeout_s in (max(timeouts), 1) if self._placer else ():
+            assert self._placer
+            with suppress(Unreachable):
+                if isinstance(found := self._placer.place(row, timeout_s), Place):
+                    place = found
+                    break
+        self._places[spec.task] = place
+        minutes = request.wall_minutes(self.pool, place, timeouts)
+        return msgspec.structs.replace(spec, wall_s=request.worker_seconds(minutes))
+
+    def render(self, task: Task) -> str:
+        argv = request.options(
+            self.pool,
+            task.row,
+            self._places.get(task.name, Place()),
+            math.ceil(task.spec.wall_s / 60),
+            name=task.name,
+            log=scripts.log_pattern(self._log(task)),
+            comment=f"evalshard {self.context.plan.run_id}",
+            workdir=task.spec.cwd,
+        )
+        return scripts.task_script(self.pool, task, argv, self._worker)
+
+    def submit(self, tasks: Sequence[Task]) -> Iterable[tuple[Task, Answer]]:
+        commands = {task: scripts.command(os.fsdecode(task.rendered_path.read_bytes())) for task in tasks}
+        if not self._worker.exists():
+            files.write(self._worker, worker_zip())
+        waiting = deque(self._arrays(commands))
+        while waiting:
+            array = waiting.popleft()
+            room = min(self._room, limits.most_in_array(self._config))
+            if len(array) > room:
+                waiting.appendleft(array[room:])
+                array = array[:room]
+            answer = self._send(array, commands[array[0]])
+            if isinstance(answer, Later) and answer.reason.startswith(sbatch.SUBMIT_LIMIT) and len(array) > 1:
+                self._room = len(array) // 2
+                waiting.appendleft(array)
+            elif isinstance(answer, Submitted):
+                self._room = min(self.batch, self._room * 2)
+                yield from zip(array, self._element_ids(array, answer), strict=True)
+            else:
+                yield from ((task, answer) for task in array)
+                if not isinstance(answer, Refused):
+                    yield from ((task, Later(answer.reason)) for each in waiting for task in each)
+                    return
+
+    def _arrays(self, commands: Mapping[Task, list[str]]) -> Iterator[list[Task]]:
+        groups = defaultdict(list)
+        for task, argv in commands.items():
+            groups[scripts.shared_options(argv), task.attempt, task.spec.withheld].append(task)
+        # An array needs %a in its log's path, where a backslash turns such patterns off.
+        size = 0 if "\\" in str(self.layout.root.absolute()) else int(self._config["MaxArraySize"])
+        for members in groups.values():
+            yield from scripts.arrays(members, size)
+
+    def _send(self, array: Sequence[Task], argv: list[str]) -> Answer:
+        script = array[0].rendered_path
+        if len(array) > 1:
+            script, argv = self._save_array(array, argv)
+        answer = self._sbatch.send(argv, script, array[0].spec.withheld)
+        if isinstance(answer, Refused):
+            # A site's wrapper may fail in words of its own after sbatch has succeeded.
+            with suppress(Unreachable):
+                if not self._watch.jobs(array):
+                    return Refused(f"sbatch refused it: {answer.reason}")
+            answer = Unsure(answer.reason)
+        if isinstance(answer, Unsure):
+            self._unsure_at = time.monotonic()
+        return answer
+
+    def _save_array(self, array: Sequence[Task], argv: list[str]) -> tuple[Path, list[str]]:
+        """Its elements' logs are links, so that what SLURM says of a job lands in the folder of its attempt."""
+        first = array[0]
+        logs = self.layout.rendered(first.shard_id, first.attempt, ".array").absolute()
+        logs.mkdir(exist_ok=True)
+        for index, task in zip(scripts.indices(array), array, strict=True):
+            with suppress(FileExistsError):
+                (logs / f"{index}.log").symlink_to(os.path.relpath(self._log(task), logs))
+        text = scripts.array_script(self.pool, array, argv, logs)
+        path = logs / f"{evidence.sha256(os.fsencode(text))[:8]}.sh"
+        files.write(path, os.fsencode(text))
+        return path, scripts.command(text)
+
+    def _element_ids(self, array: Sequence[Task], answer: Submitted) -> list[Submitted]:
+        job_id, _, cluster = answer.task_id.partition(";")
+        ids = [f"{job_id}_{index}" for index in scripts.indices(array)] if len(array) > 1 else [job_id]
+        return [self._submitted(each, cluster) for each in ids]
+
+    def _submitted(self, job_id: str, cluster: str) -> Submitted:
+        """The ID names its cluster only where that could not be told from the pool."""
+        elsewhere = cluster and ("," in self.pool.clusters or cluster != self._config.get("ClusterName"))
+        return Submitted(f"{job_id};{cluster}" if elsewhere else job_id)
+
+    def find(self, tasks: Sequence[Task]) -> Mapping[str, Submitted]:
+        if self._sbatch.is_at_work():
+            raise Unreachable("an earlier sbatch has not finished")
+        jobs = self._watch.jobs(tasks)
+        if missing := [task for task in tasks if task.name not in jobs]:
+            age_s = time.time() - min(task.spec_path.stat().st_mtime for task in missing)
+            with suppress(Unreachable):
+                jobs |= by_task(missing, self.cluster.accounting(since_s=max(0, age_s) + 600))
+        found = {name: self._submitted(each[0].job_id, each[0].cluster) for name, each in jobs.items()}
+        for task in tasks:
+            # A job that has started is known by its log, whatever squeue says.
+            if task.name not in found and (job_id := scripts.job_in_log(files.read_if_there(self._log(task)) or b"")):
+                found[task.name] = Submitted(job_id)
+        if len(found) < len(tasks) and time.monotonic() - self._unsure_at < LATE_S:
+            raise Unreachable("sbatch lost its answer, and the job may still appear")
+        return found
+
+    def poll(self, tasks: Sequence[Task]) -> Mapping[str, Status]:
+        return self._watch.poll(tasks)
+
+    def stop(self, tasks: Sequence[Task]) -> None:
+        """Only jobs that the last poll saw under a task's name, since IDs are reused."""
+        by_cluster = defaultdict(list)
+        for task in tasks:
+            for job in self._watch.live.get(task.name, ()):
+                by_cluster[job.cluster if self._watch.home(task).name else ""].append(job.job_id)
+        environ = {name: value for name, value in os.environ.items() if not name.startswith("SCANCEL_")}
+        for name, job_ids in by_cluster.items():
+            # It fails for a job that has ended meanwhile, and the next poll shows whether it worked.
+            replace(self.cluster, name=name).run("scancel", *job_ids, environ=environ)
+
+    def fetch(self, task: Task) -> None:
+        # NFS remembers that a file was missing until its folder is read again.
+        with suppress(FileNotFoundError):
+            os.listdir(task.folder)

@@ -1,0 +1,100 @@
+"""What a job asks of SLURM: its wall time and its sbatch options. A pure function of pool and row."""
+
+import math
+import re
+import shlex
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from evalshard.backends.slurm import plugin
+from evalshard.backends.slurm.pool import SlurmPool
+from evalshard.manifest.model import Row
+from evalshard.worker.processes import GRACE_S
+
+# For set-up lines and a container to start in, on top of the rows' timeouts.
+START_MINUTES = 5
+# Options that would break the one-to-one match of jobs and attempts. The plugin forbids those that a setting covers.
+_OURS = re.compile(r"--(array|requeue|wait|wrap|test-only|chdir|export-file|open-mode|quiet)(=.*)?|-[aWQ].*", re.S)
+
+
+class Place(NamedTuple):
+    """Where preflight found room for a row. Empty leaves it to SLURM."""
+
+    partition: str = ""
+    # None where there is no limit, or it is not known.
+    most_minutes: int | None = None
+    # Without --time a job would get the partition's DefaultTime.
+    has_default_time: bool = False
+
+
+def check(pool: SlurmPool) -> None:
+    """Raise ValueError for a setting that could not be sent."""
+    plugin.check_extra(pool.slurm_extra)
+    for word in shlex.split(pool.slurm_extra):
+        if _OURS.fullmatch(word):
+            raise ValueError(f"`slurm_extra` cannot hold {word}: evalshard must control how its jobs are submitted")
+    plugin.gres(pool.gres)
+    if pool.gpu_model:
+        plugin.gres(f"gpu:{pool.gpu_model}:1")
+    if pool.runtime and (pool.runtime.strip().lower() in ("nan", "inf") or plugin.minutes(pool.runtime) < 1):
+        raise ValueError(f"`runtime` must be one minute or more, not {pool.runtime}")
+
+
+def gpus(pool: SlurmPool, row: Row) -> tuple[str, int]:
+    """The model, and the number on each node. GPUs in the pool's `gres` are the least that a job gets."""
+    match = re.fullmatch(r"gpu(?::(?!\d+$)([\w.]+))?(?::(\d+))?", pool.gres)
+    if not match:
+        return pool.gpu_model, row.size.gpus
+    return match[1] or pool.gpu_model, max(row.size.gpus, int(match[2] or 1))
+
+
+def least_minutes(pool: SlurmPool, timeout_s: float) -> int:
+    """The time limit below which a row cannot be given what was promised; 0 if any will do."""
+    return math.ceil(timeout_s / 60) or (plugin.minutes(pool.runtime) if pool.runtime else 0)
+
+
+def wall_minutes(pool: SlurmPool, place: Place, timeouts: Sequence[float]) -> int:
+    """From the rows' timeouts, else the pool's runtime, else the partition's maximum; 0 if there is no limit."""
+    runtime = least_minutes(pool, 0)
+    longest = math.ceil((max(timeouts) + GRACE_S) / 60) + START_MINUTES if any(timeouts) else 0
+    if all(timeouts):
+        wanted = math.ceil((sum(timeouts) + GRACE_S * len(timeouts)) / 60) + START_MINUTES
+        # A pack hands on what it has no time for, so it need not ask for more than the site is known to give.
+        wanted = min(wanted, max(runtime, longest)) if runtime else wanted
+    else:
+        wanted = max(runtime, longest) if runtime else place.most_minutes or 0
+    # A request that not even one row could keep to is left as it is, for SLURM to refuse.
+    if place.most_minutes and min(least_minutes(pool, each) for each in {*timeouts}) <= place.most_minutes:
+        return min(wanted, place.most_minutes)
+    return wanted
+
+
+def worker_seconds(minutes: int) -> float:
+    """The part of the wall time in which rows may run. Less than a minute is kept back, so rounding up undoes this."""
+    return minutes * 60 - min(50, minutes * 6)
+
+
+def options(pool: SlurmPool, row: Row, place: Place, minutes: int, **identity: str) -> list[str]:
+    """The sbatch command, without its script. `identity` is the job's name, log, comment and workdir."""
+    size, (model, number) = row.size, gpus(pool, row)
+    argv = plugin.sbatch_line(
+        **identity,
+        account=pool.slurm_account,
+        partition=place.partition or pool.slurm_partition,
+        reservation=pool.reservation,
+        clusters=pool.clusters,
+        qos=pool.qos,
+        constraint=pool.constraint,
+        runtime=minutes or ("UNLIMITED" if place.has_default_time else ""),
+        mem_mb=size.mem_mb or pool.mem_mb,
+        cpus_per_task=size.cpus,
+        nodes=size.nodes,
+        tasks=size.nodes,
+        slurm_extra=pool.slurm_extra,
+    )
+    # --gres counts for each node, as a row's resources do, and unlike --gpus it works with every select plugin.
+    wanted = [":".join(filter(None, ["gpu", model, str(number)]))] if number else []
+    wanted += [pool.gres] if pool.gres and pool.gres.partition(":")[0] != "gpu" else []
+    argv += [f"--gres={','.join(map(plugin.gres, wanted))}"] if wanted else []
+    argv += ["--ntasks-per-node=1"] if size.nodes > 1 else []
+    return [*argv, "--open-mode=append"]

@@ -1,0 +1,91 @@
+"""Running sbatch, and telling from its answer whether there is a job."""
+
+import os
+import re
+import subprocess
+import time
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from evalshard import files
+from evalshard.backends.base import Later, Refused, Submitted, Unreachable, Unsure
+from evalshard.backends.slurm import plugin
+from evalshard.backends.slurm.queries import Cluster
+
+POLICY = "violates accounting/QOS policy"
+SUBMIT_LIMIT = "at a submit limit"
+_ID_LINE = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )([\w.-]+))?[ \t\r]*$", re.MULTILINE)
+_POLICY_REASON = re.compile(r"\b(?:QOS|Assoc)(?:Max|Grp|Min)\w+|\bMax\w+Per\w+")
+# The request may have been carried out although the answer was lost.
+_LOST = re.compile(
+    r"timed out|Zero Bytes|(send|receive|shutdown) failure|Unexpected (message|missing)|Connection (reset|forced)", re.I
+)
+_PASSING = re.compile(
+    r"connect(ion)? failure|Connection re(fused|jected)|temporarily|try again|Rate limit|MaxJobCount|standby mode"
+    r"|nodes are busy|presently disabled|(node|partition) not available|can't be reached now|talking to the database",
+    re.I,
+)
+# They describe the machine or the allocation of the driver, and a new job would take them for its own.
+_DRIVERS_OWN = re.compile(
+    r"(SLURMD?|SRUN|PMIX?)_(?!(CONF|CONF_SERVER|JWT|CLUSTERS)$).*|SBATCH_(WAIT|ARRAY_INX|ERROR|EXPORT_FILE)"
+    r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|HOSTNAME|NODE_RANK|MASTER_(ADDR|PORT)"
+)
+
+
+def environment(withheld: Collection[str], environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """What a job inherits. Other rows' secrets are left out here, so that not even the controller is given them."""
+    # Inside a job, TMPDIR tends to be a folder of that job's own.
+    dropped = {*withheld, *["TMPDIR"] * ("SLURM_JOB_ID" in environ)}
+    return {name: value for name, value in environ.items() if name not in dropped and not _DRIVERS_OWN.fullmatch(name)}
+
+
+def complaint(done: subprocess.CompletedProcess[str]) -> str:
+    """The end of what sbatch said, since a site's banner comes first."""
+    lines = [line.removeprefix("sbatch: ").removeprefix("error: ") for line in (done.stderr or done.stdout).split("\n")]
+    return "; ".join([line.strip() for line in lines if line.strip()][-3:]) or f"sbatch exited with {done.returncode}"
+
+
+def answer(done: subprocess.CompletedProcess[str]) -> Submitted | Later | Refused | Unsure:
+    """A job ID comes with `;cluster` if sbatch named one."""
+    if not done.returncode:
+        # Only a line that is nothing but an ID counts: any number in a banner would satisfy the plugin's parser.
+        clusters = dict(_ID_LINE.findall(done.stdout))
+        job_id = plugin.job_id("\n".join(clusters))
+        if not job_id:
+            return Unsure("sbatch's answer holds no clear job ID")
+        return Submitted(f"{job_id};{clusters[job_id]}".rstrip(";"))
+    said = complaint(done)
+    verdict = said.rpartition("Batch job submission failed")[2]
+    if POLICY in said:
+        reasons = _POLICY_REASON.findall(done.stderr)
+        passing = not reasons or any("Submit" in reason for reason in reasons)
+        return Later(f"{SUBMIT_LIMIT}: {said}") if passing else Refused(said)
+    if done.returncode < 0 or done.returncode in (124, 137, 143) or _LOST.search(verdict):
+        return Unsure(said)
+    return Later(said) if _PASSING.search(verdict) else Refused(said)
+
+
+class Sbatch:
+    """Each sbatch inherits a lock, so that a later driver can tell when one has outlived its own driver."""
+
+    def __init__(self, lock: Path, timeout_s: float) -> None:
+        self._lock, self._cluster = lock, Cluster(timeout_s=timeout_s)
+
+    def send(
+        self, argv: Sequence[str], script: Path, withheld: Collection[str]
+    ) -> Submitted | Later | Refused | Unsure:
+        self._lock.parent.mkdir(parents=True, exist_ok=True)
+        # A new file each time, in case a site's wrapper left a process behind that holds the old one.
+        self._lock.unlink(missing_ok=True)
+        held = files.try_lock(self._lock)
+        if held is None:
+            return Later("another sbatch is at work")
+        try:
+            return answer(self._cluster.run(*argv, str(script), environ=environment(withheld), keep_open=[held]))
+        except Unreachable as error:
+            return Unsure(str(error))
+        finally:
+            os.close(held)
+
+    def is_at_work(self) -> bool:
+        return files.is_locked(self._lock) and time.time() - self._lock.stat().st_mtime < 2 * self._cluster.timeout_s

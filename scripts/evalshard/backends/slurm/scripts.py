@@ -1,0 +1,121 @@
+"""Batch scripts, and how an array stands for its tasks.
+
+A task's script opens with its sbatch command, and that saved text is what is sent. An array takes the name of its first
+task, and each element's index is the distance of its shard's number from that task's. So any job in the queue names its
+shard and attempt, and no record of the array is needed to find it.
+"""
+
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from pathlib import Path
+
+from evalshard.backends.base import Task, worker_argv
+from evalshard.backends.slurm.pool import SlurmPool
+from evalshard.backends.slurm.queries import Job
+
+_HEADING = "#!/bin/bash\n# Submitted with:\n"
+_NAME = re.compile(r"(.*)-s(\d+)-a(\d+)")
+JOB_LINE = "evalshard: SLURM job "
+# The start of a task's name, the number of its shard, and its attempt.
+Key = tuple[str, int, int]
+
+
+def key(name: str, offset: int = 0) -> Key:
+    match = _NAME.fullmatch(name)
+    return (match[1], int(match[2]) + offset, int(match[3])) if match else ("", 0, 0)
+
+
+def job_key(job: Job) -> Key:
+    return key(job.name, int(job.job_id.partition("_")[2] or 0))
+
+
+def log_pattern(path: Path) -> str:
+    """A path as --output must be given it. A backslash anywhere turns sbatch's patterns off."""
+    return str(path).replace("\\", "\\\\") if "\\" in str(path) else str(path).replace("%", "%%")
+
+
+def _header(argv: Sequence[str]) -> str:
+    return _HEADING + "".join(f"#   {line}\n" for line in shlex.join(argv).split("\n")) + "\n"
+
+
+def command(script: str) -> list[str]:
+    """The sbatch command that a script opens with."""
+    lines = takewhile(bool, script.removeprefix(_HEADING).split("\n"))
+    return shlex.split("\n".join(line.removeprefix("#   ") for line in lines))
+
+
+def task_script(pool: SlurmPool, task: Task, argv: Sequence[str], worker: Path) -> str:
+    container, size = shlex.split(pool.container), task.row.size
+    python = pool.python or ("python3" if container else sys.executable)
+    start = worker_argv(python, str(worker), str(task.spec_path))
+    pyxis = container if container and container[0].startswith("-") else []
+    start = start if pyxis else [*container, *start]
+    lines = [
+        f'echo "{JOB_LINE}${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}"',
+        _await(shlex.quote(str(task.spec_path)), pool),
+    ]
+    if pool.setup:
+        lines += ["set -e", *pool.setup]
+    if size.nodes > 1:
+        # The batch script runs on the first node, which is also where srun puts rank 0.
+        lines.append('export MASTER_ADDR="$HOSTNAME"')
+        start = ["sh", "-c", 'export NODE_RANK="$SLURM_NODEID"; exec "$@"', "rank", *start]
+    if size.nodes > 1 or pyxis:
+        # Since 22.05, srun does not inherit --cpus-per-task.
+        shape = [f"--ntasks={size.nodes}", "--ntasks-per-node=1", f"--cpus-per-task={size.cpus}"]
+        start = ["srun", *shape, "--export=ALL", "--kill-on-bad-exit=1", *pyxis, *start]
+    return _header(argv) + "\n".join([*lines, f"exec {shlex.join(start)}\n"])
+
+
+def _await(word: str, pool: SlurmPool) -> str:
+    """A node may see a new file later than the driver that wrote it."""
+    return f"until [ -e {word} ] || ((SECONDS >= {pool.latency_wait:.0f})); do sleep 1; done"
+
+
+def job_in_log(log: bytes) -> str:
+    """The ID of the first job that started on a task."""
+    match = re.search(rf"^{JOB_LINE}(\d+(_\d+)?)$", log.decode(errors="replace"), re.MULTILINE)
+    return match[1] if match else ""
+
+
+def shared_options(argv: Sequence[str]) -> tuple[str, ...]:
+    """What tasks must agree in to share an array: all but the values of --job-name and --output."""
+    own = {argv.index("--job-name") + 1, argv.index("--output") + 1}
+    return tuple(word for index, word in enumerate(argv) if index not in own)
+
+
+def indices(tasks: Sequence[Task]) -> list[int]:
+    first = key(tasks[0].name)[1]
+    return [key(task.name)[1] - first for task in tasks]
+
+
+def arrays(tasks: Sequence[Task], max_array_size: int) -> Iterator[list[Task]]:
+    """Split tasks of one attempt number so that every index is below MaxArraySize."""
+    array: list[Task] = []
+    for task in sorted(tasks, key=lambda each: key(each.name)):
+        if array and indices([array[0], task])[1] >= max_array_size:
+            yield array
+            array = []
+        array.append(task)
+    yield array
+
+
+def array_script(pool: SlurmPool, tasks: Sequence[Task], argv: Sequence[str], logs: Path) -> str:
+    """`argv` is the first task's command, and `logs` the folder for each element's `<index>.log`."""
+    numbers, argv = indices(tasks), list(argv)
+    argv[argv.index("--output") + 1] = f"{log_pattern(logs)}/%a.log"
+    lines = ["case $SLURM_ARRAY_TASK_ID in"]
+    for number, task in zip(numbers, tasks, strict=True):
+        lines.append(f"{number}) script={shlex.quote(str(task.rendered_path))} ;;")
+    lines += ["esac", _await('"$script"', pool), 'exec /bin/bash "$script"\n']
+    return _header([*argv, f"--array={_ranges(numbers)}"]) + "\n".join(lines)
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    present = set(numbers)
+    firsts = [number for number in numbers if number - 1 not in present]
+    lasts = [number for number in numbers if number + 1 not in present]
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))

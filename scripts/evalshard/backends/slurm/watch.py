@@ -1,0 +1,179 @@
+"""Decides what has become of tasks, from the queue first, then from accounting, then from their logs."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from evalshard import files
+from evalshard.backends.base import Cause, Status, Task, Unreachable
+from evalshard.backends.slurm import scripts
+from evalshard.backends.slurm.queries import Cluster, Job, NoAccounting
+from evalshard.worker import evidence
+from evalshard.worker.supervisor import ALREADY_STARTED
+
+# How long a job that the controller has forgotten waits for accounting to say how it ended.
+ACCOUNTING_WAIT_S = 600.0
+MOST_PROBES = 10
+_EXPLAINED = {
+    "Priority": "other jobs are ahead of it",
+    "Resources": "the nodes it needs are busy",
+    "JobHeldUser": "held; `scontrol release` lets it go",
+    "JobHeldAdmin": "held by an administrator",
+    "PartitionDown": "its partition is down",
+    "ReqNodeNotAvail": "its nodes are down, drained or reserved",
+}
+# What slurmstepd writes to a job's output as it ends the job; the first to match counts.
+_LAST_WORDS: dict[str, tuple[str, Cause]] = {
+    r"DUE TO PREEMPTION": ("PREEMPTED", "preemption"),
+    r"DUE TO TIME LIMIT": ("TIMEOUT", "timeout"),
+    r"DUE TO NODE FAILURE": ("NODE_FAIL", "infrastructure"),
+    r"DUE TO JOB REQUEUE": ("REQUEUED", "infrastructure"),
+    r"[Ee]xceeded (job |step )?memory limit|Detected \d+ oom.kill": ("OUT_OF_MEMORY", "infrastructure"),
+    r"\*\*\* JOB \d+ ON \S+ CANCELLED AT": ("CANCELLED", "cancelled"),
+}
+
+
+class Watch:
+    def __init__(
+        self, cluster: Cluster, log: Callable[[Task], Path], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.cluster, self.log, self.clock = cluster, log, clock
+        # By task name: its jobs that have not ended, as of the last poll.
+        self.live: dict[str, list[Job]] = {}
+        self._forgotten_at: dict[str, float] = {}
+        self._beats: dict[str, tuple[object, float]] = {}
+
+    def jobs(self, tasks: Sequence[Task]) -> dict[str, list[Job]]:
+        """Each task's jobs in the queue, by name. There can be two, after sbatch lost its answer."""
+        found = by_task(tasks, self.cluster.queue())
+        missing = [task for task in tasks if task.name not in found]
+        for name in {self.home(task).name for task in missing} - {self.cluster.name}:
+            found |= by_task(missing, replace(self.cluster, name=name).queue())
+        return found
+
+    def home(self, task: Task) -> Cluster:
+        return replace(self.cluster, name=task.task_id.partition(";")[2] or self.cluster.name)
+
+    def poll(self, tasks: Sequence[Task]) -> dict[str, Status]:
+        found = self.jobs(tasks)
+        self.live = {name: [job for job in jobs if job.status.phase != "ended"] for name, jobs in found.items()}
+        statuses = {task.name: self._from_jobs(task, found[task.name]) for task in tasks if task.name in found}
+        listed = {_array(job.job_id) for jobs in found.values() for job in jobs}
+        gone = self._forgotten([task for task in tasks if task.name not in found], listed)
+        return statuses | self._from_records(gone)
+
+    def _from_jobs(self, task: Task, jobs: Sequence[Job]) -> Status:
+        live = [job for job in jobs if job.status.phase != "ended"]
+        if not live:
+            # A copy that found its work taken says nothing about how the work ended.
+            job = min(jobs, key=lambda each: (each.exit_code == ALREADY_STARTED, not each.nodes))
+            return self._ended(task, job.status, job.state)
+        job = min(live, key=lambda each: each.status.phase != "running")
+        status = job.status
+        if status.phase != "queued":
+            return status
+        if job.restarts and job.state != "SUSPENDED":
+            # Some sites requeue in spite of --no-requeue. A second start would run nothing, so do not wait for it.
+            state, cause = self._last_words(task)
+            return Status("queued", f"{state or 'REQUEUED'}, and requeued", cause or "infrastructure", must_stop=True)
+        explanation = _EXPLAINED.get(status.reason.partition(",")[0])
+        return replace(status, reason=f"{status.reason} ({explanation})") if explanation else status
+
+    def _forgotten(self, missing: Sequence[Task], listed: set[str]) -> list[Task]:
+        """An empty answer from squeue proves nothing, so the controller must say that it does not know the job."""
+        unproven = defaultdict(list)
+        for task in missing:
+            if _array(task.task_id) in listed:
+                self._forgotten_at.setdefault(task.name, self.clock())
+            elif task.name not in self._forgotten_at:
+                unproven[self.home(task), _array(task.task_id)].append(task)
+        for (cluster, job_id), members in list(unproven.items())[:MOST_PROBES]:
+            done = cluster.run("scontrol", "show", "job", job_id)
+            if "Invalid job id" not in done.stderr + done.stdout:
+                break
+            self._forgotten_at |= {task.name: self.clock() for task in members}
+        return [task for task in missing if task.name in self._forgotten_at]
+
+    def _from_records(self, gone: Sequence[Task]) -> dict[str, Status]:
+        records: dict[str, list[Job]] = {}
+        unanswered = set()
+        for cluster in {self.home(task) for task in gone}:
+            tasks = [task for task in gone if self.home(task) == cluster]
+            try:
+                with suppress(NoAccounting):
+                    records |= by_task(tasks, cluster.accounting(job_ids=sorted({_array(t.task_id) for t in tasks})))
+            except Unreachable:
+                unanswered |= {task.name for task in tasks}
+        statuses = {}
+        for task in gone:
+            # Of a requeued job's records, the first is the run that did the work.
+            record = next(iter(records.get(task.name, ())), None)
+            may_learn = task.name in unanswered or record is not None
+            if record and record.status.phase == "ended":
+                statuses[task.name] = self._ended(task, record.status, record.state)
+            elif self._last_words(task)[1] or not may_learn or self._waited(task) > ACCOUNTING_WAIT_S:
+                statuses[task.name] = self._unrecorded(task)
+            else:
+                statuses[task.name] = Status("unknown", "the controller has forgotten it; waiting for accounting")
+        return statuses
+
+    def _waited(self, task: Task) -> float:
+        return self.clock() - self._forgotten_at[task.name]
+
+    def _unrecorded(self, task: Task) -> Status:
+        if not self.log(task).exists():
+            return Status("ended", "it left the queue without starting, so someone cancelled it", "cancelled")
+        state, cause = self._last_words(task)
+        return self._once_silent(task, Status("ended", state or "SLURM has no record of how it ended", cause))
+
+    def _ended(self, task: Task, status: Status, state: str) -> Status:
+        if state == "COMPLETED" or status.cause in ("preemption", "timeout"):
+            return status
+        logged, cause = self._last_words(task)
+        # Killing by memory polling is recorded as a cancellation, and a requeued job's second start as a failure.
+        if cause not in ("", "cancelled"):
+            status = replace(status, reason=logged, cause=cause)
+        elif not status.cause:
+            status = self._failed(task, status)
+        return self._once_silent(task, status) if state.startswith("NODE_F") else status
+
+    def _failed(self, task: Task, status: Status) -> Status:
+        reason, log = f"{status.reason} with exit code {status.exit_code}", self.log(task)
+        if not log.exists():
+            reason += ", and no log: is the run root on a disk that the nodes share?"
+        elif 0 < (status.exit_code or 0) < 128 and not (task.folder / evidence.JOURNAL).exists():
+            said = [line for line in files.tail(log, 3).splitlines() if not line.startswith(scripts.JOB_LINE)]
+            return replace(status, reason="; ".join([f"{reason} before the worker started", *said]), cause="blocked")
+        return replace(status, reason=reason, cause="infrastructure")
+
+    def _once_silent(self, task: Task, status: Status) -> Status:
+        """A node that the controller has lost may still be working, and its row must not run twice at once."""
+        beat = evidence.last_beat(task.folder / evidence.HEARTBEAT)
+        if beat is None or (task.folder / evidence.MARKER).exists():
+            return status
+        if task.name not in self._beats or self._beats[task.name][0] != beat:
+            self._beats[task.name] = (beat, self.clock())
+        silent = self.clock() - self._beats[task.name][1] > 1.5 * task.spec.heartbeat_s
+        return status if silent else Status("running", f"{status.reason}; waiting for its heartbeat to stop")
+
+    def _last_words(self, task: Task) -> tuple[str, Cause]:
+        text = files.tail(self.log(task), 50)
+        return next((meaning for pattern, meaning in _LAST_WORDS.items() if re.search(pattern, text)), ("", ""))
+
+
+def by_task(tasks: Sequence[Task], jobs: Sequence[Job]) -> dict[str, list[Job]]:
+    names = {scripts.key(task.name): task.name for task in tasks}
+    runs, found = {run for run, _, _ in names}, defaultdict(list)
+    for record in jobs:
+        for job in record.elements() if scripts.key(record.name)[0] in runs else ():
+            if name := names.get(scripts.job_key(job)):
+                found[name].append(job)
+    return dict(found)
+
+
+def _array(job_id: str) -> str:
+    return re.split("[_;]", job_id)[0]
