@@ -1,0 +1,92 @@
+import re
+
+import pytest
+import yaml
+
+from evalshard import schemas
+from evalshard.config import Config, parse_config
+from evalshard.errors import Refusal
+from evalshard.site import load_site
+from project import REPOSITORY, validate
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({}, "add `--config manifest="),
+        ({"manifest": "m.yaml", "runroot": "a"}, "unknown key `runroot`; did you mean `run_root`"),
+        ({"manifest": "m.yaml", "packing": "non"}, "did you mean `none`"),
+        ({"manifest": "m.yaml", "stall": {"after_s": 0}}, "stall.after_s"),
+        ({"manifest": "m.yaml", "secrets": ["A=b"]}, "secrets"),
+    ],
+)
+def test_a_bad_config_is_refused(config, message):
+    with pytest.raises(Refusal, match=message):
+        parse_config(config)
+
+
+def test_command_line_spellings_are_understood():
+    config = parse_config(
+        {"manifest": "m.yaml", "only": "a*,b", "run_root": 7, "snapshot": "false", "assets": "my data"}
+    )
+    assert (config.only, config.run_root, config.snapshot) == (("a*", "b"), "7", False)
+    assert list(config.named_assets()) == ["my data"]
+
+
+def test_a_key_given_twice_in_a_config_file_is_refused(tmp_path):
+    (tmp_path / "config.yaml").write_text("manifest: a.yaml\nmanifest: b.yaml\n")
+    with pytest.raises(Refusal, match=r"config\.yaml.*`manifest` is given twice"):
+        parse_config({"manifest": "b.yaml"}, [tmp_path / "config.yaml"])
+
+
+def site(tmp_path, pool, environ=None):
+    (tmp_path / "site.yaml").write_text(f"pools:\n  box: {pool}")
+    return load_site(tmp_path / "site.yaml", environ or {})
+
+
+def test_site_values_come_from_the_environment_or_an_ignored_file(tmp_path):
+    (tmp_path / "site.local.yaml").write_text("pools: {box: {mem_mb: 64}}")
+    pool = "{backend: local, cpus: '${CORES}', max_active: '${MOST:-3}', label: '$${KEPT}', counts_as: '${NOWHERE}'}"
+    loaded = site(tmp_path, pool, {"CORES": "8"})
+    box = loaded.pools["box"]
+    assert (box.cpus, box.max_active, box.mem_mb, box.label) == (8, 3, 64, "${KEPT}")
+    assert loaded.unset == {"box": ("NOWHERE",)}
+
+
+@pytest.mark.parametrize(
+    ("pool", "message"),
+    [
+        ("{backend: slrum}", "pool box: needs a known `backend`; did you mean `slurm`"),
+        ("{backend: local, max_activ: 2}", "pool box: unknown key `max_activ`"),
+        ("{backend: local, label: '${MY_TOKEN}'}", "would put a credential into a spec"),
+    ],
+)
+def test_a_bad_site_is_refused(tmp_path, pool, message):
+    with pytest.raises(Refusal, match=message):
+        site(tmp_path, pool, {"MY_TOKEN": "tok-0123456789"})
+
+
+def test_the_schemas_are_those_of_the_types():
+    shipped = {path.name: path.read_bytes() for path in (REPOSITORY / "schemas").glob("*.json")}
+    assert shipped == schemas.generate(), "run `make schemas`"
+
+
+@pytest.mark.parametrize(
+    ("schema", "pattern"),
+    [
+        ("config", "config/config.yaml"),
+        ("site", "profiles/*/site.yaml"),
+        ("manifest", "examples/*/evals.yaml"),
+        ("manifest", "scripts/evalshard/starter/evals.yaml"),
+    ],
+)
+def test_shipped_files_follow_their_schemas(schema, pattern):
+    paths = list(REPOSITORY.glob(pattern))
+    assert paths
+    for path in paths:
+        validate(yaml.safe_load(path.read_text()), schema)
+
+
+def test_every_config_key_is_explained():
+    explained = re.findall(r"^\| `(\w+)", (REPOSITORY / "config/README.md").read_text(), re.MULTILINE)
+    assert set(explained) == set(Config.__struct_fields__) - {"pathvars"}
