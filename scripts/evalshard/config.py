@@ -8,6 +8,7 @@ from evalshard import documents
 from evalshard.documents import Checked, about
 from evalshard.errors import Refusal
 from evalshard.manifest.forms import EnvName, Provider
+from evalshard.roboclaws.settings import Checkout
 
 
 class Asset(Checked, frozen=True, kw_only=True):
@@ -44,6 +45,9 @@ class Config(Checked, frozen=True, kw_only=True):
     reuse_reason: Annotated[str, about("Why rows may be reused although the code has changed.")] = ""
     show: Annotated[str, about("In a dry run, a glob of shards whose batch script or spec is printed.")] = ""
     stall: Annotated[Stall, about("When silence and waiting are flagged.")] = Stall()
+    roboclaws: Annotated[Checkout, about("For a Roboclaws manifest: which parts of the checkout are used.")] = (
+        Checkout()
+    )
     pathvars: Annotated[dict[str, str], about("Snakemake's own; not used.")] = {}
 
     def named_assets(self) -> dict[str, Asset]:

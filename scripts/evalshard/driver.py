@@ -22,6 +22,7 @@ from evalshard.lifecycle import Lifecycle
 from evalshard.lifecycle.readiness import Obstacle, asset_obstacle
 from evalshard.manifest import read_manifest
 from evalshard.manifest.model import Manifest
+from evalshard.network import Guard
 from evalshard.report import summary
 from evalshard.run import Run, take_lock
 from evalshard.site import save_site
@@ -56,7 +57,8 @@ class Driver:
         self.request = request
         self.lifecycle: Lifecycle | None = None
         self.display: Display | None = None
-        self.obstacles: list[Obstacle] = []
+        check = request.site.network_check
+        self.obstacles: list[Obstacle] = [Guard(check, request.site.pools, request.workdir)] if check else []
         self._draft: freeze.Draft | None = None
         self._audit: tuple[str, Audit] | None = None
         self._started = False

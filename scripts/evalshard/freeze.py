@@ -17,6 +17,7 @@ from evalshard.manifest import graph, scoped_document
 from evalshard.manifest.model import Manifest, Row
 from evalshard.publish import displace
 from evalshard.records import Code, Plan, PoolRecord
+from evalshard.roboclaws import rules
 from evalshard.run import PRIOR, Run
 from evalshard.site import Site
 from evalshard.worker.evidence import now, sha256
@@ -60,7 +61,8 @@ def draft(request: Request, manifest: Manifest, root: Path) -> Draft:
     sources = {layout.manifest(manifest.path.name): manifest.data, layout.frozen_rows: files.encode(rows)}
     if config.only:
         sources[layout.scoped_manifest] = files.pretty(scoped_document(manifest, rows, str(root)))
-    wanted = _assets(config, manifest, selected)
+    wanted = _assets(request, manifest, selected)
+    harnessed = manifest.kind == "roboclaws"
     bare = Plan(
         run_id=root.resolve().name,
         run_uid=uuid.uuid4().hex,
@@ -71,7 +73,8 @@ def draft(request: Request, manifest: Manifest, root: Path) -> Draft:
         scoped_manifest_sha256=sha256(sources[layout.scoped_manifest]) if config.only else "",
         rows_sha256=sha256(sources[layout.frozen_rows]),
         only=config.only,
-        packing=config.packing or ("none" if manifest.document.get("profile") == "baseline-refresh" else "auto"),
+        packing=rules.packing(config, manifest),
+        roboclaws=rules.harness(config.roboclaws, manifest.document, request.workdir) if harnessed else None,
         purpose=config.purpose,
         stage=config.stage or "",
         secrets=config.secrets,
@@ -100,13 +103,10 @@ def draft(request: Request, manifest: Manifest, root: Path) -> Draft:
     return Draft(run, manifest, sources, listing)
 
 
-def _assets(config: Config, manifest: Manifest, rows: dict[str, Row]) -> dict[str, Asset]:
-    wanted = config.named_assets()
-    prior = manifest.document.get(PRIOR) if manifest.kind == "roboclaws" else ""
-    if prior and PRIOR not in wanted:
-        readers = tuple(row.id for row in rows.values() if any(prior in argument for argument in row.argv))
-        pinned = re.search(r"by-sha256/([0-9a-f]{64})/", prior)
-        wanted[PRIOR] = Asset(path=prior, rows=readers, sha256=pinned[1] if pinned else "")
+def _assets(request: Request, manifest: Manifest, rows: dict[str, Row]) -> dict[str, Asset]:
+    wanted = request.config.named_assets()
+    if manifest.kind == "roboclaws" and (prior := rules.prior(manifest, rows, wanted.get(PRIOR), request.workdir)):
+        wanted[PRIOR] = prior
     return wanted
 
 
@@ -155,6 +155,8 @@ def freeze(request: Request, drafted: Draft) -> None:
     run, layout = drafted.run, drafted.run.layout
     if layout.plan.exists():
         raise Refusal(f"another command has just started {layout.root}; run this one again to resume it")
+    listing = drafted.listing or snapshot.survey(request.workdir, layout.root, request.settings)
+    rules.require_committed(run, request.workdir, listing, frozen=request.config.snapshot)
     if layout.rows.exists():
         displace(layout, layout.rows)
     listing = drafted.listing or snapshot.survey(request.workdir, layout.root, request.settings)

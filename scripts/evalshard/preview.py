@@ -10,6 +10,7 @@ from evalshard.backends.base import Context
 from evalshard.config import Config
 from evalshard.errors import count, some
 from evalshard.lifecycle import tasks
+from evalshard.roboclaws import rules
 from evalshard.run import Run
 from evalshard.site import Site
 
@@ -70,6 +71,7 @@ def placement_lines(run: Run, site: Site) -> Iterator[str]:
         yield f"reusing {count(len(frozen.reuse.row_ids), 'row')} of {frozen.reuse.run_id}"
     if careless := [row.id for row in run.rows.values() if _mentions_cuda(" ".join(row.argv)) and not row.size.gpus]:
         yield f"warning: {some(careless)}: the command mentions cuda but asks for no GPU; add `resources: {{gpus: 1}}`"
+    yield from rules.preview_lines(run)
     yield str(plan.account(frozen, run.rows))
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from evalshard.manifest.model import Kind
+from evalshard.roboclaws.settings import Harness
 
 FORMAT = 1
 Outcome = Literal["passed", "failed", "blocked"]
@@ -114,6 +115,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     code: Code = Code()
     assets: dict[str, FrozenAsset] = {}
     reuse: Reuse | None = None
+    roboclaws: Harness | None = None
     durations_from: str = ""
     pools: dict[str, PoolRecord] = {}
     preflight: dict[str, dict[str, Any]] = {}
@@ -162,11 +164,13 @@ class Marker(Identity, frozen=True, kw_only=True):
     results: dict[str, str]
 
 
-class SpecRow(Struct, frozen=True, kw_only=True, gc=False):
+class SpecRow(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     id: str
     argv: tuple[str, ...]
     timeout_s: float
     targets: tuple[str, ...]
+    # For the Roboclaws harness: the row as its manifest has it, then its producers.
+    harness_rows: tuple[dict[str, Any], ...] = ()
 
 
 class SpecSidecar(Struct, frozen=True, kw_only=True):
@@ -199,6 +203,8 @@ class Spec(Struct, frozen=True, kw_only=True):
     nodes: int = 1
     gpus: int = 0
     sidecars: tuple[SpecSidecar, ...] = ()
+    # For the Roboclaws harness: its `python`, and its `manifest` without the rows.
+    harness: dict[str, Any] = {}
     rows: tuple[SpecRow, ...]
 
 
@@ -321,6 +327,9 @@ class Summary(Struct, frozen=True, kw_only=True):
     code_commit: str
     code_verified: bool
     source_manifest_sha256: str
+    latency_comparable: bool = False
+    # Why the Roboclaws checkout did not render eval_harness.md, although it was asked to.
+    renderer_error: str = ""
 
 
 class Merged(Struct, frozen=True, kw_only=True):

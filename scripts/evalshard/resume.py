@@ -13,6 +13,7 @@ from evalshard.errors import Refusal, some
 from evalshard.freeze import Request, pool_records
 from evalshard.manifest import read_manifest
 from evalshard.records import Plan, Receipt
+from evalshard.roboclaws import rules
 from evalshard.run import PRIOR, Run
 from evalshard.site import saved_site
 from evalshard.worker.evidence import sha256
@@ -75,6 +76,8 @@ def replan(run: Run, request: Request) -> Plan:
     secrets = tuple(dict.fromkeys([*frozen.secrets, *request.config.secrets]))
     known = {name: pool for name, pool in pool_records(request.site).items() if name not in request.site.unset}
     pools = pool_records(request.site) | frozen.pools | known
+    if frozen.roboclaws:
+        frozen = replace(frozen, roboclaws=rules.harness(request.config.roboclaws, run.document, run.workdir))
     return plan.place(
         replace(frozen, pools=pools, code=code, secrets=secrets), run.rows, request.site.pools, settled=settled
     )

@@ -19,7 +19,7 @@ from evalshard.layout import Layout
 from evalshard.ledger import Ledger
 from evalshard.manifest.model import Row
 from evalshard.records import FORMAT, Event, Identity, Plan, Receipt, Shard
-from evalshard.worker.credentials import Mask, credentials
+from evalshard.worker.credentials import Mask, credentials, endpoints
 from evalshard.worker.evidence import sha256
 
 # The name under which rows that no pool can take are published.
@@ -99,6 +99,11 @@ class Run:
         return document
 
     @cached_property
+    def sources(self) -> dict[str, dict[str, Any]]:
+        """The rows of the frozen Roboclaws manifest."""
+        return {raw["row_id"]: raw for raw in self.document["rows"]}
+
+    @cached_property
     def env_names(self) -> tuple[str, ...]:
         """The variables declared for any row of the manifest, in scope or not."""
         declared = {row.env_names for row in self.all_rows.values()}
@@ -106,7 +111,7 @@ class Run:
 
     @cached_property
     def mask(self) -> Mask:
-        return Mask(credentials(os.environ, self.env_names))
+        return Mask(endpoints(os.environ) | credentials(os.environ, self.env_names))
 
     @property
     def retried(self) -> set[str]:

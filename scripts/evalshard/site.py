@@ -14,6 +14,7 @@ from evalshard.backends.pool import Pool
 from evalshard.documents import Checked, about
 from evalshard.errors import Refusal, suggest
 from evalshard.layout import Layout
+from evalshard.network import NetworkCheck
 from evalshard.worker.credentials import credentials
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
@@ -24,6 +25,7 @@ class SiteFile(Checked, frozen=True, kw_only=True):
     """Where to run: profiles/<name>/site.yaml, or the file given with --evalshard-site."""
 
     pools: Annotated[dict[str, Any], about("Pools by name. A row goes to the first that can take it.", min_length=1)]
+    network_check: Annotated[NetworkCheck | None, about("A command whose answer blocks guarded providers.")] = None
 
 
 class Site(SiteFile, frozen=True, kw_only=True):

@@ -138,7 +138,7 @@ def take(workdir: Path, layout: Layout, listing: Listing, *, copy: bool) -> Code
         _copy(workdir, layout.snapshot, listing)
     return Code(
         commit=commit,
-        dirty=listing.in_git and (not commit or _uncommitted(workdir, listing)),
+        dirty=listing.in_git and (not commit or bool(uncommitted(workdir, listing))),
         snapshot_sha256=files.digest(listing.code) if copied else "",
         listing_sha256=files.write(layout.code_listing, files.pretty(listing), durable=True),
         workdir=str(workdir),
@@ -162,10 +162,10 @@ def _copy(workdir: Path, target: Path, listing: Listing) -> None:
             )
 
 
-def _uncommitted(workdir: Path, listing: Listing) -> bool:
-    changed = (_git(workdir, "diff", "HEAD", "--name-only", "--relative", "-z") or "").split("\0")
-    names = [*filter(None, changed), *_ls(workdir, "--others")]
-    return any(name not in listing.settings and not _named(name, CACHES) for name in names)
+def uncommitted(workdir: Path, listing: Listing) -> list[str]:
+    changed = _git(workdir, "diff", "HEAD", "--name-only", "--relative", "-z")
+    names = [*(listing.code if changed is None else filter(None, changed.split("\0"))), *_ls(workdir, "--others")]
+    return [name for name in dict.fromkeys(names) if name not in listing.settings and not _named(name, CACHES)]
 
 
 def _own_imports(workdir: Path, listing: Listing) -> tuple[str, ...]:

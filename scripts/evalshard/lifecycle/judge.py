@@ -6,6 +6,7 @@ from pathlib import Path
 
 from evalshard import files
 from evalshard.records import FailureClass, RowResult, Ruling
+from evalshard.roboclaws.judge import judge as from_roboclaws
 from evalshard.run import Run
 
 _QUOTA = re.compile(
@@ -39,7 +40,7 @@ def from_logs(run: Run, result: RowResult, folder: str) -> Ruling | None:
 
 
 # The first to answer decides.
-JUDGES: list[Judge] = [from_logs]
+JUDGES: list[Judge] = [from_roboclaws, from_logs]
 
 
 def judge(run: Run, result: RowResult, folder: str) -> Ruling | None:

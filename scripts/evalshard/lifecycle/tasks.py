@@ -12,6 +12,7 @@ from evalshard.backends.pool import Pool
 from evalshard.config import Config
 from evalshard.history import Attempt
 from evalshard.records import Receipt, Shard, Spec, SpecRow, SpecSidecar
+from evalshard.roboclaws import handover
 from evalshard.run import PRIOR, Run
 
 HEARTBEAT_S = 30.0
@@ -35,7 +36,7 @@ def make_spec(
     number, sample = len(run.history.attempts.get(shard.shard_id, ())) + 1, run.sample(shard)
     own = tuple(dict.fromkeys([*config.secrets, *sample.env_names]))
     targets = sample.provider.targets if sample.provider else ()
-    return Spec(
+    spec = Spec(
         identity=run.identity(shard.shard_id, number, row_ids, shard.pool),
         task=task_name(run, shard.shard_id, number),
         target=pool.target,
@@ -58,6 +59,7 @@ def make_spec(
             for row in map(run.rows.__getitem__, row_ids)
         ),
     )
+    return handover.adapt(run, spec)
 
 
 def make_task(run: Run, spec: Spec, suffix: str) -> Task:
@@ -76,9 +78,9 @@ def make_task(run: Run, spec: Spec, suffix: str) -> Task:
 
 def adapted_task(run: Run, backend: Backend, spec: Spec) -> Task:
     sample = run.sample(run.shards[spec.identity.shard_id])
-    return make_task(
-        run, backend.adapt(replace(spec, widens=backend.widens and len(spec.rows) > 1), sample), backend.suffix
-    )
+    serial = run.plan.roboclaws is not None and run.plan.roboclaws.baseline_refresh
+    widens = backend.widens and len(spec.rows) > 1 and not serial
+    return make_task(run, backend.adapt(replace(spec, widens=widens), sample), backend.suffix)
 
 
 def recorded_task(run: Run, attempt: Attempt, suffix: str) -> Task:

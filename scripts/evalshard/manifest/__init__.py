@@ -24,7 +24,7 @@ def read_manifest(path: Path, data: bytes, providers: Mapping[str, Provider]) ->
         raise Refusal(f"{path} holds the results of another run; give its source, which is kept under ops/source/")
     if schema == roboclaws.SCHEMA and suffix == ".json":
         document = json.loads(data)
-        manifest = Manifest(path, data, "roboclaws", document, roboclaws.read_rows(document, path))
+        manifest = Manifest(path, data, "roboclaws", document, roboclaws.read_rows(document, path, providers))
     else:
         manifest = Manifest(path, data, "native", document, native.read_rows(document, path, providers, places))
     graph.validate(manifest.rows, path)

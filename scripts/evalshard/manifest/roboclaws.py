@@ -1,24 +1,38 @@
 """Reads a Roboclaws eval_harness.json, and derives its scoped form. Keys we do not know are kept."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from evalshard import documents
 from evalshard.errors import Refusal
-from evalshard.manifest.forms import Resources
+from evalshard.manifest.forms import Provider, Resources
 from evalshard.manifest.model import Call, Row
+from evalshard.roboclaws import private
 from evalshard.worker import slots
 
 SCHEMA = "roboclaws_eval_harness_manifest_v1"
+# The harness blocks a provider row unless all of its variables are set.
 PROVIDER_ENV = {
     "codex-responses": ("CODEX_RESPONSES_BASE_URL", "CODEX_RESPONSES_API_KEY", "CODEX_RESPONSES_MODEL"),
     "mimo-responses": ("MIMO_RESPONSES_BASE_URL", "MIMO_RESPONSES_API_KEY", "MIMO_RESPONSES_MODEL"),
     "kimi-openai-chat": ("KIMI_OPENAI_BASE_URL", "KIMI_API_KEY"),
     "minimax-responses": ("MM_BASE_URL", "MM_API_KEY"),
+    "mimo-tp-openai-chat": ("MIMO_OPENAI_BASE_URL", "MIMO_TP_KEY"),
+    "qwen-tp-responses": ("QWEN_TP_BASE_URL", "QWEN_TP_KEY"),
 }
+# What running adds to a row. A manifest that was run before still has them, and they are not this run's.
+RESULT_KEYS = frozenset(
+    {"outcome", "exit_code", "attempt", "started_at", "finished_at", "duration_s", "eval_aggregate", "opik_projection"}
+    | {"failure_class", "failure_detail", "eval_results_error", "blocker_category", "blockers", "output_artifacts"}
+    | {"execution", "execution_target", "worker_pool", "worker_id", "shard_id", "mcp_port"}
+    | {"resolved_command", "resolved_command_display"}
+)
+# Rows of these expenses need the machine's one visual slot, which early manifests do not say.
+_VISUAL = ("local-sim", "dino", "live-agent")
 _REFERENCE = re.compile(r"\$\{([^{}:]+):[^{}]+\}")
 
 
@@ -33,8 +47,11 @@ class HarnessRow(Struct, frozen=True, kw_only=True):
     provider_network_scope: str = ""
     allowed_execution_targets: tuple[str, ...] = ()
     depends_on: tuple[str, ...] = ()
-    timeout_s: float = 0
-    concurrency_group: str = ""
+    timeout_s: Annotated[float, Meta(ge=0, le=1e9)] = 0
+    concurrency_group: str | None = None
+    expense: str = ""
+    base_row_id: str = ""
+    requires: tuple[str, ...] = ()
     scene_group: str = ""
     row_dir: str = ""
 
@@ -47,9 +64,10 @@ class HarnessManifest(Struct, frozen=True, kw_only=True):
     rows: tuple[HarnessRow, ...]
     profile: str = ""
     runtime_map_prior: str = ""
+    summary: dict[str, Any] = {}
 
 
-def read_rows(document: dict[str, Any], path: Path) -> list[Row]:
+def read_rows(document: dict[str, Any], path: Path, providers: Mapping[str, Provider]) -> list[Row]:
     listed = document.get("rows")
     head = documents.convert(
         document | {"rows": ()} if isinstance(listed, list) else document, HarnessManifest, str(path)
@@ -62,8 +80,13 @@ def read_rows(document: dict[str, Any], path: Path) -> list[Row]:
         )
         for number, raw in enumerate(document["rows"], 1)
     ]
+    for source in sources:
+        if any("\0" in argument for argument in source.command):
+            raise Refusal(f"{path}: row {source.row_id}: no command can hold a NUL character; remove it")
     row_ids = {source.row_id for source in sources}
-    return [_row(source, head, row_ids) for source in sources]
+    # For several scenes the harness renames a producer, and leaves its consumer waiting for the old name.
+    renamed = {source.base_row_id for source in sources} - row_ids
+    return [_row(source, head, row_ids, renamed, providers) for source in sources]
 
 
 def _under(folder: str) -> str:
@@ -71,12 +94,14 @@ def _under(folder: str) -> str:
     return rf"(?<![\w./-]){re.escape(folder.rstrip('/'))}(?![\w.-])"
 
 
-def _row(source: HarnessRow, head: HarnessManifest, row_ids: set[str]) -> Row:
+def _row(
+    source: HarnessRow, head: HarnessManifest, row_ids: set[str], renamed: set[str], providers: Mapping[str, Provider]
+) -> Row:
     # Suites write beside row_dir, under output_dir, so both move into the attempt's own folder.
     outputs = re.compile(
         f"{_under(source.row_dir or f'{head.output_dir}/rows/{source.row_id}')}|{_under(head.output_dir)}"
     )
-    producers = list(source.depends_on)
+    producers = [producer for producer in dict.fromkeys(source.depends_on) if producer not in renamed]
 
     def refer(match: re.Match[str]) -> str:
         if match[1] not in row_ids:
@@ -92,30 +117,46 @@ def _row(source: HarnessRow, head: HarnessManifest, row_ids: set[str]) -> Row:
 
     argv = tuple(map(relocate, source.command))
     profile = str(source.axes.get("provider_profile") or "")
-    placed = bool(source.provider_network_scope and source.allowed_execution_targets)
-    call = Call(
-        name=profile,
-        targets=source.allowed_execution_targets,
-        env=PROVIDER_ENV.get(profile, ()),
-        external=source.provider_network_scope != "internal",
-    )
+    call = _call(source, profile, providers.get(profile)) if profile else None
+    implied_group = "visual-backend" if source.expense in _VISUAL else ""
     return Row(
         id=source.row_id,
         argv=argv,
-        axes={axis: str(value) for axis, value in source.axes.items()},
+        axes={axis: str(value) for axis, value in private.stripped(source.axes).items()},
         depends_on=tuple(producers),
         needs=source.execution_requirements,
         scene=source.scene_group or str(source.axes.get("world") or ""),
         resources=Resources(gpus=1) if "gpu" in source.execution_requirements else None,
         timeout_s=source.timeout_s,
-        provider=call if profile else None,
-        concurrency_group=source.concurrency_group,
+        provider=call,
+        concurrency_group=implied_group if source.concurrency_group is None else source.concurrency_group,
         optional=source.requirement == "optional",
         selection=_selection(source),
-        unrunnable=""
-        if placed or not profile
-        else f"provider {profile} lacks provider_network_scope or allowed_execution_targets; regenerate the manifest",
+        unrunnable=_unrunnable(source, call, renamed),
     )
+
+
+def _call(source: HarnessRow, profile: str, ours: Provider | None) -> Call:
+    """The config's provider of the same name can narrow the row's targets, but never widen them."""
+    return Call(
+        name=profile,
+        targets=tuple(each for each in source.allowed_execution_targets if ours is None or each in ours.targets),
+        env=ours.env if ours and ours.env else PROVIDER_ENV.get(profile, ()),
+        max_active=ours.max_active if ours else None,
+        external=source.provider_network_scope != "internal" or (ours is not None and ours.network == "external"),
+    )
+
+
+def _unrunnable(source: HarnessRow, call: Call | None, renamed: set[str]) -> str:
+    if call and not (source.provider_network_scope and source.allowed_execution_targets):
+        return (
+            f"provider {call.name} lacks provider_network_scope or allowed_execution_targets; regenerate the manifest"
+        )
+    if call and not call.targets:
+        return f"provider {call.name}: the config and the manifest allow no target in common"
+    if lost := [producer for producer in source.depends_on if producer in renamed]:
+        return f"depends on {lost[0]}, which the manifest has only once for each scene; name one of those rows"
+    return ""
 
 
 def _selection(source: HarnessRow) -> Any:
@@ -139,7 +180,14 @@ def scoped(document: dict[str, Any], rows: list[Row], output_dir: str) -> dict[s
     for raw, row in zip(derived["rows"], rows, strict=True):
         if row.selection == "out_of_scope":
             raw.update(selected=False, status="out_of_scope")
-    chosen = [raw for raw in derived["rows"] if raw.get("selected", True)]
+    if derived.get("summary"):
+        derived["summary"] = recount(derived["summary"], derived["rows"])
+    return derived
+
+
+def recount(summary: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """The summary with those of its counts renewed that depend on the selection."""
+    chosen = [raw for raw in rows if raw.get("selected", True)]
     counts = {
         "selected_row_count": len(chosen),
         "required_row_count": sum(raw.get("requirement") != "optional" for raw in chosen),
@@ -148,6 +196,4 @@ def scoped(document: dict[str, Any], rows: list[Row], output_dir: str) -> dict[s
         "eval_suite_row_count": sum(raw.get("row_kind") == "eval_suite" for raw in chosen),
         "live_agent_eval_row_count": sum(raw.get("row_kind") == "live_agent_eval" for raw in chosen),
     }
-    summary = derived.get("summary", {})
-    summary.update({key: value for key, value in counts.items() if key in summary})
-    return derived
+    return {key: counts.get(key, value) for key, value in summary.items()}

@@ -8,6 +8,7 @@ from evalshard import files
 from evalshard.collect import Collected
 from evalshard.records import Receipt
 from evalshard.report import markdown, merged
+from evalshard.roboclaws import reports as roboclaws
 from evalshard.verify import recorded_files
 
 
@@ -21,7 +22,7 @@ def write(collected: Collected) -> None:
     layout, last = run.layout, run.history.reported
     summary = files.pretty(collection)
     current = last and run.history.report_is_current and not any(recorded_files(run, last.files))
-    if current and files.read_if_there(layout.collection) == summary:
+    if current and files.read_if_there(layout.collection) == summary and roboclaws.is_settled(run):
         return
     states = {
         shard.shard_id: "succeeded"
@@ -30,7 +31,8 @@ def write(collected: Collected) -> None:
         for shard in run.plan.shards
     }
     run.save(replace(run.plan, state=collection.verdict, shard_states=states))
-    outputs = {path: run.mask.whole(data) for path, data in render(collected).items()} | {layout.collection: summary}
+    reports = roboclaws.finish(collected, render(collected))
+    outputs = {path: run.mask.whole(data) for path, data in reports.items()} | {layout.collection: summary}
     digests = {layout.relative(path): files.write(path, data) for path, data in outputs.items()}
     leaked = tuple(problem for problem in collection.problems if problem.kind == "leaked")
     run.ledger.append(

@@ -9,6 +9,7 @@ from evalshard.collect import Collected
 from evalshard.manifest import RESULTS_SCHEMA
 from evalshard.manifest.model import Row
 from evalshard.records import Summary
+from evalshard.roboclaws import merge
 
 
 def render(collected: Collected) -> bytes:
@@ -18,11 +19,6 @@ def render(collected: Collected) -> bytes:
 def document(collected: Collected) -> dict[str, Any]:
     run, collection = collected.run, collected.collection
     plan = run.plan
-    if plan.manifest_kind == "roboclaws":
-        head = run.document | {"mode": "execute", "output_dir": str(run.layout.root)}
-        sources = {raw["row_id"]: raw for raw in run.document["rows"]}
-    else:
-        head, sources = {"schema": RESULTS_SCHEMA}, {}
     summary = Summary(
         run_id=plan.run_id,
         verdict=collection.verdict,
@@ -33,10 +29,16 @@ def document(collected: Collected) -> dict[str, Any]:
         code_commit=plan.code.commit,
         code_verified=bool(plan.code.snapshot_sha256) and not any(collection.snapshot_leftovers.values()),
         source_manifest_sha256=plan.source_manifest_sha256,
+        latency_comparable=plan.purpose == "latency",
     )
     retried = set(collection.retried)
-    rows = [(sources.get(row.id) or _source(row)) | _outcome(collected, row, retried) for row in run.all_rows.values()]
-    return {key: value for key, value in head.items() if key != "rows"} | {"evalshard": summary, "rows": rows}
+    if plan.manifest_kind == "roboclaws":
+        rows = [merge.row(collected, row, _outcome(collected, row, retried)) for row in run.all_rows.values()]
+        head = merge.head(collected, rows)
+    else:
+        rows = [_source(row) | _outcome(collected, row, retried) for row in run.all_rows.values()]
+        head = {"schema": RESULTS_SCHEMA}
+    return head | {"evalshard": summary, "rows": rows}
 
 
 def _source(row: Row) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from evalshard import files
 from evalshard.collect import Collected
 from evalshard.errors import count, some
 from evalshard.records import Collection, Problem, RowResult
+from evalshard.roboclaws import private
 from evalshard.run import Run
 
 VERDICTS = {
@@ -63,7 +64,9 @@ def last_lines(run: Run, row_id: str, lines: int) -> dict[str, str]:
     folder, attempts = run.row_dir(row_id), run.history.attempts.get(run.shard_of.get(row_id, ""))
     paths = [folder / "stderr.log", folder / "stdout.log"] if folder else []
     paths = paths or ([run.layout.task_log(*attempts[-1].key)] if attempts else [])
-    return {path.name: text for path in paths if (text := files.tail(path, lines).strip("\n"))}
+    tails = {path: text for path in paths if (text := files.tail(path, lines).strip("\n"))}
+    graded = run.plan.manifest_kind == "roboclaws"
+    return {path.name: private.WITHHELD if graded and private.is_in(path) else text for path, text in tails.items()}
 
 
 def cautions(collected: Collected) -> Iterator[str]:
@@ -75,6 +78,8 @@ def cautions(collected: Collected) -> Iterator[str]:
         yield f"Rows left files in the snapshot (ops/source/code) instead of their row_dir: {some(new)}."
     if changed := [name for name, digest in left.items() if digest]:
         yield f"The code is unverified: files of the snapshot (ops/source/code) were changed: {some(changed)}."
+    if plan.purpose != "latency" and any(row.provider for row in collected.run.rows.values()):
+        yield "Latency is not comparable: only purpose=latency keeps to one active row per provider."
     if plan.reuse:
         reused = sum(bool(result.reused_from) for result in collected.results.values())
         yield f"{count(reused, 'row')} reused from {plan.reuse.run_id}."

@@ -45,6 +45,12 @@ def credentials(environ: Mapping[str, str], declared: Iterable[str] = ()) -> dic
     return found
 
 
+def endpoints(environ: Mapping[str, str]) -> dict[str, str]:
+    """Addresses, declared or not. They are no secret in a log, but stay out of what is passed around."""
+    named = {name: value.strip().rstrip("/") for name, value in environ.items() if ENDPOINT_NAME.search(name)}
+    return {name: value for name, value in named.items() if re.match(r"\w+://[^/]", value)}
+
+
 def spellings(value: str) -> set[bytes]:
     """The value as it is, and escaped for JSON, for a URL and in base64 at each of its three alignments."""
     raw = os.fsencode(value)

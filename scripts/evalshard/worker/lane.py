@@ -59,7 +59,7 @@ class Lane:
         if self.peers:
             self.peers.await_master()
         started_at, began = evidence.now(), time.monotonic()
-        ending = self.execute(row, argv, folder, logs)
+        ending = (self.hand_over if "harness_rows" in row else self.execute)(row, argv, folder, logs)
         if self.peers:
             for fd in logs:
                 os.fsync(fd)  # Rank 0 digests these from another node.
@@ -85,6 +85,24 @@ class Lane:
         evidence.write_all(self.journal, result)
         if not rank:
             evidence.write_atomic(f"{folder}/{evidence.RESULT}", result)
+
+    def hand_over(self, row: dict[str, Any], argv: list[str], folder: str, logs: list[int]) -> dict[str, Any]:
+        """The ending is that of the row's own command. The driver reads the rest of the harness's result."""
+        from .harness import Handover  # Its imports would slow down every other task's start.
+
+        handover = Handover(self.spec, row, argv, folder)
+        try:
+            ending = self.execute(row, handover.argv, folder, logs)
+        finally:
+            result = handover.close(logs, self.launcher.mask)
+        if isinstance(result.get("exit_code"), int):
+            return classify(result["exit_code"])
+        if result.get("outcome") == "blocked":
+            return ended("blocked", "", None, "the harness did not start it")
+        if ending["outcome"] == "passed" or ending["failure_class"] == "agent_behavior":
+            hint = "set roboclaws.entry to direct if the checkout predates `execute manifest=`"
+            return ended("failed", "harness", ending["exit_code"], f"the harness left no result; {hint}")
+        return ending
 
     def execute(self, row: dict[str, Any], argv: list[str], folder: str, logs: list[int]) -> dict[str, Any]:
         if self.obstacle:

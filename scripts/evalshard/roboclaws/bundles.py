@@ -1,0 +1,80 @@
+"""Finds and reads a suite row's eval_results.json."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+import msgspec
+from msgspec import Struct
+
+from evalshard.manifest.model import Row
+from evalshard.worker import slots
+
+NAME = "eval_results.json"
+SUITE_SCHEMA = "roboclaws_eval_suite_v1"
+MAX_BYTES = 256 << 20
+
+
+class Aggregate(Struct, frozen=True, kw_only=True):
+    total: int = 0
+    passed: int = 0
+    failed: int = 0
+    blocked: int = 0
+    failure_classes: dict[str, int] = {}
+
+
+class Trial(Struct, frozen=True, kw_only=True):
+    status: str = ""
+    failure_class: str | None = None
+
+
+class Suite(Struct, frozen=True, kw_only=True):
+    schema: str = ""
+
+
+class Bundle(Struct, frozen=True, kw_only=True):
+    """The keys that decide a row. None of the others is read, so none can reach a report."""
+
+    aggregate: Aggregate
+    suite: Suite = Suite()
+    results: tuple[Trial, ...] = ()
+
+
+class Unreadable(Exception):
+    """Says why."""
+
+
+def argument(row: Row, key: str) -> str:
+    """A key can be given twice, and the suite command takes the last."""
+    values = [word.removeprefix(f"{key}=") for word in row.command if word.startswith(f"{key}=")]
+    return values[-1] if values else ""
+
+
+def is_expected(row: Row) -> bool:
+    """Whether the command runs a suite, and tells it where to write."""
+    is_suite = argument(row, "suite") or "session-live" in row.argv
+    return bool(is_suite and argument(row, "output_dir").startswith(slots.ROW_DIR))
+
+
+def find(row: Row, artifacts: Collection[str]) -> str:
+    """The bundle's name among a row's verified files: the last <output_dir>/<suite>/<stamp>/eval_results.json."""
+    if not is_expected(row):
+        return ""
+    home = PurePosixPath(argument(row, "output_dir").removeprefix(slots.ROW_DIR).lstrip("/"))
+    stamp, found = argument(row, "stamp"), []
+    for path in (PurePosixPath(name) for name in sorted(artifacts) if name.endswith(f"/{NAME}")):
+        if path.parent.parent.parent == home and stamp in ("", path.parent.name):
+            found.append(str(path))
+    return found[-1] if found else ""
+
+
+def read(path: Path) -> Bundle:
+    if path.is_symlink():
+        raise Unreadable("it is a link, whose target is not evidence")
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise Unreadable(f"it is larger than {MAX_BYTES >> 20} MiB")
+        # Through json, which takes the NaN that Python writes for a metric without a value.
+        return msgspec.convert(json.loads(path.read_bytes()), Bundle)
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise Unreadable(error.strerror if isinstance(error, OSError) else str(error)) from None

@@ -1,0 +1,44 @@
+"""Puts into a task's spec all that the harness needs, so that nothing else has to travel with it."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from evalshard.manifest.roboclaws import RESULT_KEYS
+from evalshard.records import Spec, SpecRow
+from evalshard.run import Run
+
+OPIK_ENDPOINT = "ROBOCLAWS_OPIK_ENDPOINT"
+# The harness holds a row's output in memory, so its own timeout must come first. It also starts DINO before the row.
+GRACE_S = 120.0
+
+
+def adapt(run: Run, spec: Spec) -> Spec:
+    used = run.plan.roboclaws
+    if used is None:
+        return spec
+    labels = {
+        "ROBOCLAWS_EVAL_EXECUTION_TARGET": spec.target,
+        "ROBOCLAWS_EVAL_WORKER_POOL": spec.identity.worker_pool,
+        # A suite would project its own bundle, before anyone has accepted it.
+        OPIK_ENDPOINT: "",
+    }
+    # The checkout's environment has it installed as editable, which points at the live files.
+    spec = replace(spec, environ=labels | spec.environ, python_path=tuple(dict.fromkeys([".", *spec.python_path])))
+    if used.entry == "direct":
+        return spec
+    head = {key: value for key, value in run.document.items() if key != "rows"}
+    return replace(
+        spec, harness={"python": used.python, "manifest": head}, rows=tuple(_row(run, row) for row in spec.rows)
+    )
+
+
+def _row(run: Run, row: SpecRow) -> SpecRow:
+    own, *producers = (_unrun(run.sources[row_id]) for row_id in (row.id, *run.rows[row.id].depends_on))
+    # A task is sent only once its producers have passed.
+    rows = [own | {"selected": True}, *(each | {"status": "ran", "outcome": "passed"} for each in producers)]
+    return replace(row, harness_rows=tuple(rows), timeout_s=row.timeout_s and row.timeout_s + GRACE_S)
+
+
+def _unrun(source: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in source.items() if key not in RESULT_KEYS} | {"status": "not_run"}

@@ -1,0 +1,62 @@
+"""The keys of the merged manifest that the harness's report code reads."""
+
+from typing import Any
+
+import msgspec
+
+from evalshard.collect import Collected
+from evalshard.manifest import roboclaws
+from evalshard.manifest.model import Row
+from evalshard.roboclaws import bundles, private
+from evalshard.worker import evidence
+
+DECISION_REPORT = "observability_decision_report"
+NOT_REGENERATED = {
+    "schema": "roboclaws_observability_decision_report_v1",
+    "state": "not_applicable",
+    "reason": "rendered_by_evalshard",
+}
+
+
+def head(collected: Collected, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    run, collection = collected.run, collected.collection
+    # The harness takes latency as comparable when this is 1, and also when it is absent.
+    width = 1 if run.plan.purpose == "latency" else max(2, collection.parallel.peak_concurrency)
+    merged: dict[str, Any] = private.stripped({key: value for key, value in run.document.items() if key != "rows"})
+    merged |= {
+        "mode": "execute",
+        "output_dir": str(run.layout.root),
+        "execution": {"row_ids": list(run.rows), "authorized_max_active_tasks": width},
+        "candidate_status": "terminal" if collection.verdict == "passed" else "terminal_with_failures",
+        "publication_authorized": False,
+    }
+    if run.plan.only and merged.get("summary"):
+        merged["summary"] = roboclaws.recount(merged["summary"], rows)
+    if DECISION_REPORT in merged:
+        merged[DECISION_REPORT] = NOT_REGENERATED
+    return merged
+
+
+def row(collected: Collected, row: Row, outcome: dict[str, Any]) -> dict[str, Any]:
+    run, result = collected.run, collected.results.get(row.id)
+    source = private.stripped(run.sources[row.id])
+    # An empty value is the manifest's own placeholder; any other was left by an earlier run.
+    merged = {key: value for key, value in source.items() if key not in roboclaws.RESULT_KEYS or not value} | outcome
+    if result is None:
+        return merged
+    bundle = bundles.find(row, result.artifacts)
+    names = [*evidence.LOGS, bundle, bundle.replace(bundles.NAME, "eval_report.html")]
+    names = [*(name for name in names if name in result.artifacts), evidence.RESULT]
+    merged["output_artifacts"] = [f"rows/{row.id}/{name}" for name in names]
+    if attempt := run.history.source.get(row.id):
+        pool = run.plan.pools[attempt.pending.pool]
+        target = "local" if pool.local else pool.backend
+        merged |= {"execution_target": target, "execution": {"execution_target": target}}
+    try:
+        if bundle:
+            merged["eval_aggregate"] = msgspec.to_builtins(bundles.read(run.layout.rows / row.id / bundle).aggregate)
+    except bundles.Unreadable as error:
+        # The harness's renderer gives up on the whole run over one bundle that it cannot read.
+        merged["output_artifacts"].remove(f"rows/{row.id}/{bundle}")
+        merged["eval_results_error"] = str(error)
+    return merged

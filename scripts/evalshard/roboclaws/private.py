@@ -1,0 +1,40 @@
+"""The evaluator's answers, which must not reach anything that an agent or its author may read."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+KEYS = (
+    "private_goal_reference",
+    "private_evaluation",
+    "private_manifest",
+    "generated_mess_set",
+    "acceptable_destinations",
+    "hidden_targets",
+    "raw_provider_logs",
+)
+WITHHELD = "[not shown: it holds private evaluation keys]"
+# A key before its value, as JSON, YAML or Python prints it. A path that ends in private_evaluation.json is none.
+_KEY = re.compile(rf"""(?:{"|".join(KEYS)})\\?["']?[ \t]{{0,8}}[:=]""".encode())
+_CHUNK, _OVERLAP = 1 << 20, 64
+
+
+def stripped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: stripped(item) for key, item in value.items() if key not in KEYS}
+    return [stripped(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def fit_to_show(text: str) -> str:
+    return WITHHELD if _KEY.search(text.encode(errors="replace")) else text
+
+
+def is_in(log: Path) -> bool:
+    """The whole log counts, since its last lines may be the values of a key that came long before."""
+    with log.open("rb") as file:
+        carried = b""
+        while chunk := file.read(_CHUNK):
+            if _KEY.search(carried + chunk):
+                return True
+            carried = chunk[-_OVERLAP:]
+    return False

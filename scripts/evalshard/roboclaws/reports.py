@@ -1,0 +1,91 @@
+"""After collection: the Opik projection, and the harness's own report of the one merged manifest."""
+
+import contextlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from evalshard import files
+from evalshard.collect import Collected
+from evalshard.errors import say
+from evalshard.report.markdown import text
+from evalshard.roboclaws import checkout, opik, private
+from evalshard.roboclaws.handover import OPIK_ENDPOINT
+from evalshard.run import Run
+from evalshard.worker.evidence import sha256
+
+FUNCTION = "roboclaws.evals.harness.runner.regenerate_observability_report"
+COMPLETED = "eval_harness.completed.json"
+OUR_MARKDOWN = "evalshard.md"
+_URL = re.compile(r"""\bhttps?://[^\s"'\\<>()`]+""")
+
+
+def is_settled(run: Run) -> bool:
+    """Whether a current report needs nothing more from the checkout. What failed there is tried again."""
+    if run.plan.roboclaws is None:
+        return True
+    document = json.loads(run.layout.merged.read_bytes())
+    states = {row["opik_projection"]["state"] for row in document["rows"] if "opik_projection" in row}
+    waiting = {"unavailable", "disabled"} if os.environ.get(OPIK_ENDPOINT) else set()
+    return not states & waiting and not document["evalshard"].get("renderer_error")
+
+
+def finish(collected: Collected, ours: dict[Path, bytes]) -> dict[Path, bytes]:
+    """The reports to record, given those that evalshard rendered."""
+    run, layout, used = collected.run, collected.run.layout, collected.run.plan.roboclaws
+    if used is None:
+        return ours
+    document, projections = json.loads(ours[layout.merged]), opik.project(collected)
+    for row in document["rows"]:
+        if row["row_id"] in projections:
+            row["opik_projection"] = projections[row["row_id"]]
+    earlier = files.read_if_there(layout.root / COMPLETED)
+    _withdraw(run)
+    # The harness's report has no words for rejected evidence, and would show such a run as a sound one.
+    if used.report == "harness" and collected.collection.verdict != "rejected":
+        files.write(layout.merged, run.mask.whole(files.pretty(document)))
+        # Paths in the merged manifest are relative to the run root, so that they hold wherever it is moved.
+        (answer,) = checkout.call(run, FUNCTION, [{"manifest_path": str(layout.merged.absolute())}], layout.root)
+        if not answer.error:
+            return ours | {layout.root / OUR_MARKDOWN: ours[layout.markdown]} | _theirs(run, earlier)
+        _withdraw(run)
+        error = run.mask.whole(_URL.sub("[endpoint]", private.fit_to_show(answer.error)).encode()).decode()
+        advice = "set roboclaws.report to evalshard if the checkout predates its renderer"
+        note = f"The checkout could not render the report ({error}), so evalshard did; {advice}."
+        say(note)
+        document["evalshard"]["renderer_error"] = error
+        ours = ours | {layout.markdown: ours[layout.markdown] + f"\n{text(note)}\n".encode()}
+    return ours | {layout.merged: files.pretty(document)}
+
+
+def _withdraw(run: Run) -> None:
+    """These speak of the last report, and the harness refuses to replace a receipt for another."""
+    for name in (COMPLETED, OUR_MARKDOWN, opik.RECEIPT):
+        (run.layout.root / name).unlink(missing_ok=True)
+
+
+def _theirs(run: Run, earlier: bytes | None) -> dict[Path, bytes]:
+    """What the harness wrote. It quotes the trials' own messages, which can name an endpoint or a private key."""
+    layout = run.layout
+    merged, markdown = layout.merged.read_text("utf-8"), layout.markdown.read_text("utf-8")
+    for quoted in sorted(_quotations(json.loads(merged)), key=lambda each: (-len(each), each)):
+        shown = _URL.sub("[endpoint]", private.fit_to_show(quoted))
+        merged, markdown = merged.replace(json.dumps(quoted), json.dumps(shown)), markdown.replace(quoted, shown)
+    outputs = {layout.merged: run.mask.whole(merged.encode()), layout.markdown: run.mask.whole(markdown.encode())}
+    if fresh := files.read_if_there(layout.root / COMPLETED):
+        marker = json.loads(fresh)
+        marker["artifacts"].update({path.name: sha256(data) for path, data in outputs.items()})
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            # The same report was finalized when it was first written.
+            before = json.loads(earlier or b"")
+            if before["artifacts"] == marker["artifacts"]:
+                marker["finalized_at"] = before["finalized_at"]
+        outputs[layout.root / COMPLETED] = files.pretty(marker)
+    return outputs
+
+
+def _quotations(document: dict[str, Any]) -> set[str]:
+    triage = document.get("observability_decision_report", {}).get("triage", {}).get("rows", ())
+    return {reason for row in triage if (reason := row.get("terminal_reason"))}

@@ -1,0 +1,94 @@
+"""What a Roboclaws manifest asks of a run before any row starts."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from evalshard import documents, files, snapshot
+from evalshard.config import Asset, Config
+from evalshard.errors import Refusal, some
+from evalshard.manifest.model import Manifest, Row
+from evalshard.roboclaws.settings import Checkout, Harness
+from evalshard.run import PRIOR, Run
+
+BASELINE = "baseline-refresh"
+RUNNER = "roboclaws/evals/harness/runner.py"
+
+
+class Provenance(Struct, frozen=True):
+    """The provenance.json beside a promoted prior. Its folder is named by `canonical_digest`, not the file's own."""
+
+    canonical_digest: str
+    artifact_sha256: str
+
+
+def harness(asked: Checkout, document: Mapping[str, object], checkout: Path) -> Harness:
+    runner = files.read_if_there(checkout / RUNNER) or b""
+    return Harness(
+        entry=asked.entry or ("harness" if runner else "direct"),
+        report=asked.report or ("harness" if b"def regenerate_observability_report(" in runner else "evalshard"),
+        python=asked.python,
+        baseline_refresh=document.get("profile") == BASELINE,
+    )
+
+
+def packing(config: Config, manifest: Manifest) -> str:
+    if manifest.document.get("profile") != BASELINE:
+        return config.packing or "auto"
+    scoped = config.only or any(row.selection == "out_of_scope" for row in manifest.rows)
+    if config.packing == "auto" and not scoped:
+        raise Refusal(
+            f"{manifest.path} is a {BASELINE}, which runs one row per task; "
+            "leave out `packing`, or pack a scoped run with only=GLOB"
+        )
+    return config.packing or "none"
+
+
+def prior(manifest: Manifest, rows: Mapping[str, Row], given: Asset | None, checkout: Path) -> Asset | None:
+    """The runtime map prior as an asset of the rows that read it. `given` is the config's own entry for it."""
+    path = manifest.document.get(PRIOR)
+    needy = {raw["row_id"] for raw in manifest.document["rows"] if PRIOR in (raw.get("requires") or ())}
+    if not path:
+        if manifest.document.get("profile") == BASELINE and (waiting := sorted(needy & rows.keys())):
+            raise Refusal(
+                f"{manifest.path}: a {BASELINE} needs a fixed `{PRIOR}` for {some(waiting, 3)}; "
+                f"generate the manifest again with {PRIOR}=FILE"
+            )
+        return given
+    if given and (checkout / given.path).resolve() != (checkout / path).resolve():
+        raise Refusal(f"assets.{PRIOR} is {given.path}, but the rows of {manifest.path} read {path}; name that file")
+    readers = tuple(row.id for row in rows.values() if row.id in needy or any(path in word for word in row.argv))
+    asset = given or Asset(path=path, rows=readers)
+    return replace(asset, sha256=asset.sha256 or _promoted_digest(checkout / path))
+
+
+def _promoted_digest(prior: Path) -> str:
+    path = prior.with_name("provenance.json")
+    if prior.parent.parent.name != "by-sha256" or not path.exists():
+        return ""
+    provenance = documents.convert(documents.load(path), Provenance, str(path))
+    if provenance.canonical_digest != prior.parent.name:
+        raise Refusal(f"{path} belongs to the prior {provenance.canonical_digest}; restore that folder from git")
+    return provenance.artifact_sha256
+
+
+def require_committed(run: Run, checkout: Path, listing: snapshot.Listing, *, frozen: bool) -> None:
+    if not run.plan.roboclaws or not run.plan.roboclaws.baseline_refresh:
+        return
+    rule = f"a {BASELINE} runs only committed code"
+    if not listing.in_git:
+        raise Refusal(f"{rule}, and {checkout} is not in git; start snakemake in the root of the Roboclaws checkout")
+    if not frozen:
+        raise Refusal(f"{rule}, from a snapshot; leave out snapshot=false")
+    if names := snapshot.uncommitted(checkout, listing):
+        raise Refusal(f"{rule}; commit, revert or have git ignore {some(names)}")
+
+
+def preview_lines(run: Run) -> Iterator[str]:
+    if used := run.plan.roboclaws:
+        entry = "through the harness's `execute` entry" if used.entry == "harness" else "directly"
+        yield f"Roboclaws: rows run {entry}; {used.report.replace('harness', 'the harness')} renders the report"
+        if used.baseline_refresh:
+            yield f"{BASELINE}: one row at a time in each task, from committed code and a prior fixed by digest"

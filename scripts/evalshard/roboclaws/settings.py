@@ -1,0 +1,29 @@
+"""Which parts of a Roboclaws checkout a run uses: as the config asks for them, and as the plan records them."""
+
+from typing import Annotated, Literal
+
+from msgspec import Struct
+
+from evalshard.documents import Checked, about
+
+Entry = Literal["harness", "direct"]
+Renderer = Literal["harness", "evalshard"]
+
+
+class Checkout(Checked, frozen=True, kw_only=True):
+    entry: Annotated[
+        Entry | None,
+        about("harness runs each row through `execute manifest=`, direct as it stands. Unset suits the checkout."),
+    ] = None
+    report: Annotated[
+        Renderer | None,
+        about("Whether the checkout's harness or evalshard renders eval_harness.md. Unset suits the checkout."),
+    ] = None
+    python: Annotated[str, about("The checkout's Python, seen from its root.", min_length=1)] = ".venv/bin/python"
+
+
+class Harness(Struct, frozen=True, kw_only=True):
+    entry: Entry
+    report: Renderer
+    python: str
+    baseline_refresh: bool
