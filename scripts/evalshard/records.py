@@ -200,6 +200,8 @@ class Spec(Struct, frozen=True, kw_only=True):
     stall_s: float
     heartbeat_s: float
     widens: bool = False
+    # The task has a container to itself, so a process killed there for memory is its own.
+    contained: bool = False
     nodes: int = 1
     gpus: int = 0
     sidecars: tuple[SpecSidecar, ...] = ()

@@ -7,7 +7,7 @@ nothing: the lifecycle asks again later. Give every call a time limit.
 import io
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -157,6 +157,10 @@ class Backend(ABC):
     def heartbeat(self, task: Task) -> object:
         """Any value that changes while the worker lives. Only change counts, so clocks need not agree."""
         return evidence.last_beat(task.folder / evidence.HEARTBEAT)
+
+    def stalled(self, task: Task) -> Collection[str]:
+        """Silent rows that only `heartbeat` has heard of, where the journal is out of sight."""
+        return ()
 
     def fetch(self, task: Task) -> None:  # noqa: B027
         """Bring an ended task's files into `task.folder`, the marker last. A shared disk needs nothing."""

@@ -53,6 +53,11 @@ class Pool(Checked, frozen=True, kw_only=True):
         """The container image, if any. It is frozen with the run."""
         return ""
 
+    @property
+    def own_secrets(self) -> tuple[str, ...]:
+        """Secrets that its tasks get from the site, so that this machine need not have them."""
+        return ()
+
     def slots(self, row: Row) -> int:
         """How many tasks of such a row can run at once."""
         return self.max_active or self.DEFAULT_SLOTS

@@ -76,7 +76,10 @@ class Readiness:
             return Refused(f"pool {name} {reason}"), NO_POOL
         if unset := self.site.unset.get(name):
             return Refused(f"pool {name} needs {', '.join(unset)} to be set"), ENVIRONMENT_BLOCKED
-        if absent := [each for each in (*self.config.secrets, *row.env_names) if not os.environ.get(each)]:
+        wanted = [
+            each for each in (*self.config.secrets, *row.env_names) if each not in self.site.pools[name].own_secrets
+        ]
+        if absent := [each for each in wanted if not os.environ.get(each)]:
             category = "missing_provider_environment" if row.provider else ENVIRONMENT_BLOCKED
             return Refused(f"{', '.join(absent)} must be set in the environment"), category
         return None

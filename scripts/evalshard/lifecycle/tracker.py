@@ -194,7 +194,7 @@ class Tracker:
             beat = self.backend.heartbeat(live.task)
             if beat != live.beat:
                 live.beat, live.beat_at = beat, now
-            if silent := sorted(live.journal.refresh().stalled):
+            if silent := sorted({*live.journal.refresh().stalled, *self.backend.stalled(live.task)}):
                 flag = f"stalled: {', '.join(silent)} printed nothing for {files.duration(self.stall.after_s)}"
         elif live.phase == "queued":
             long = now - live.since > self.stall.queued_s

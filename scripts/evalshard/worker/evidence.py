@@ -17,6 +17,8 @@ RESULT = "row_result.json"
 LOGS = ("stdout.log", "stderr.log")
 LINK = "link:"
 UNREADABLE = "unreadable"
+# In a heartbeat's line of output, before the ID of a row that has fallen silent.
+STALLED = ", stalled: "
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -100,6 +102,14 @@ def entry_digest(entry: os.DirEntry[str]) -> str:
         return file_sha256(entry.path)
     except PermissionError:
         return UNREADABLE
+
+
+def stall_note(journal_path: str) -> str:
+    """With one lane, a row is stalled for as long as the journal's last line says so."""
+    with open(journal_path, "rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - 1024))
+        last = file.read().rstrip().rpartition(b"\n")[2]
+    return STALLED + str(json.loads(last)["row_id"]) if last.startswith(b'{"event":"stalled"') else ""
 
 
 def result_lines(journal: bytes) -> list[bytes]:

@@ -9,7 +9,7 @@ import signal
 import time
 from typing import Any
 
-from . import evidence, slots
+from . import evidence, memory, slots
 from .credentials import Mask, credentials
 from .launch import TIMED_OUT, Launcher
 from .ranks import Peers
@@ -120,6 +120,7 @@ class Lane:
                 self.note("stalled" if stalled else "spoke", row["id"])
             return self.peers.watch() if self.peers else ""
 
+        kills = memory.oom_kills() if self.spec.get("contained") else None
         try:
             encoded = [argument.encode() for argument in argv]
             status, reason = self.launcher.run(encoded, self.environ, logs, row["timeout_s"], watch)
@@ -130,6 +131,10 @@ class Lane:
             return ended("failed", "harness", code, f"cannot start {argv[0]}: {error.strerror}")
         if reason == TIMED_OUT:
             return ended("failed", "timeout", 124, f"still running at its timeout of {row['timeout_s']:g} s")
+        if kills is not None and memory.oom_kills() > kills:
+            # Whatever the command made of its child's death, nothing was measured.
+            detail = "OOMKilled: one of its processes ran out of memory; raise `mem_mb`"
+            return ended("failed", "infrastructure", classify(status)["exit_code"], detail)
         return ended("failed", "agent_behavior", None, reason) if reason else classify(status)
 
 

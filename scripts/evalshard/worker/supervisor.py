@@ -103,9 +103,10 @@ class Supervisor:
         """Beat if it is time, then wait for a signal or a child's end."""
         if time.monotonic() >= self.beat_at:
             self.beat_at = time.monotonic() + self.spec["heartbeat_s"]
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):
                 os.utime(self.heartbeat)
-                os.write(1, f"evalshard: alive {evidence.now()}\n".encode())
+                stalled = evidence.stall_note(f"{self.home}/{evidence.JOURNAL}")
+                os.write(1, f"evalshard: alive {evidence.now()}{stalled}\n".encode())
         select.select([self.keeper.fd], [], [], seconds)
         self.keeper.drain()
         self.keeper.reap()
