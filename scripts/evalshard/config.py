@@ -9,6 +9,7 @@ from evalshard.documents import Checked, about
 from evalshard.errors import Refusal
 from evalshard.manifest.forms import EnvName, Provider
 from evalshard.roboclaws.settings import Checkout
+from evalshard.scores.settings import Table
 
 
 class Asset(Checked, frozen=True, kw_only=True):
@@ -44,6 +45,7 @@ class Config(Checked, frozen=True, kw_only=True):
     reuse: Annotated[str, about("An earlier run root whose unchanged, passed rows this run takes over.")] = ""
     reuse_reason: Annotated[str, about("Why rows may be reused although the code has changed.")] = ""
     show: Annotated[str, about("In a dry run, a glob of shards whose batch script or spec is printed.")] = ""
+    table: Annotated[Table | None, about("How scores are summed up. Replaces the manifest's, also afterwards.")] = None
     stall: Annotated[Stall, about("When silence and waiting are flagged.")] = Stall()
     roboclaws: Annotated[Checkout, about("For a Roboclaws manifest: which parts of the checkout are used.")] = (
         Checkout()

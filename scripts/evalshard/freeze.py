@@ -4,12 +4,13 @@ import contextlib
 import os
 import re
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from evalshard import assets, durations, files, leaks, plan, reuse, snapshot
+from evalshard import assets, documents, durations, files, leaks, plan, reuse, snapshot
 from evalshard.config import Asset, Config
 from evalshard.errors import Refusal
 from evalshard.layout import Layout
@@ -19,6 +20,7 @@ from evalshard.publish import displace
 from evalshard.records import Code, Plan, PoolRecord
 from evalshard.roboclaws import rules
 from evalshard.run import PRIOR, Run
+from evalshard.scores.settings import Table
 from evalshard.site import Site
 from evalshard.worker.evidence import now, sha256
 
@@ -80,6 +82,8 @@ def draft(request: Request, manifest: Manifest, root: Path) -> Draft:
         secrets=config.secrets,
         code=Code(workdir=str(request.workdir)),
         assets={name: assets.unmeasured(asset) for name, asset in wanted.items()},
+        table=checked_table(documents.convert(manifest.document.get("table") or {}, Table, str(manifest.path)), rows),
+        config_table=config.table and checked_table(config.table, rows),
         pools=pool_records(request.site),
         included_row_ids=tuple(selected),
         excluded_row_ids=tuple(row.id for row in rows if row.selection != "selected"),
@@ -108,6 +112,12 @@ def _assets(request: Request, manifest: Manifest, rows: dict[str, Row]) -> dict[
     if manifest.kind == "roboclaws" and (prior := rules.prior(manifest, rows, wanted.get(PRIOR), request.workdir)):
         wanted[PRIOR] = prior
     return wanted
+
+
+def checked_table(table: Table, rows: Iterable[Row]) -> Table:
+    if table != Table():
+        table.require_axes({axis: None for row in rows for axis in row.axes})
+    return table
 
 
 def _refuse_root(layout: Layout, workdir: Path, manifest: Path) -> None:
@@ -159,7 +169,6 @@ def freeze(request: Request, drafted: Draft) -> None:
     rules.require_committed(run, request.workdir, listing, frozen=request.config.snapshot)
     if layout.rows.exists():
         displace(layout, layout.rows)
-    listing = drafted.listing or snapshot.survey(request.workdir, layout.root, request.settings)
     if listing.in_git and request.config.snapshot:
         _refuse_credentials_in_code(run, request.workdir, listing)
     for path, data in drafted.sources.items():

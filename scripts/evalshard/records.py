@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from evalshard.manifest.model import Kind
 from evalshard.roboclaws.settings import Harness
+from evalshard.scores.settings import Table
 
 FORMAT = 1
 Outcome = Literal["passed", "failed", "blocked"]
@@ -117,6 +118,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     reuse: Reuse | None = None
     roboclaws: Harness | None = None
     durations_from: str = ""
+    # The manifest's table of scores, and the config's, which replaces it and may change on a resume.
+    table: Table = Table()
+    config_table: Table | None = None
     pools: dict[str, PoolRecord] = {}
     preflight: dict[str, dict[str, Any]] = {}
     shards: tuple[Shard, ...] = ()

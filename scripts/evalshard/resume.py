@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from evalshard import files, plan, snapshot
 from evalshard.errors import Refusal, some
-from evalshard.freeze import Request, pool_records
+from evalshard.freeze import Request, checked_table, pool_records
 from evalshard.manifest import read_manifest
 from evalshard.records import Plan, Receipt
 from evalshard.roboclaws import rules
@@ -75,11 +75,15 @@ def replan(run: Run, request: Request) -> Plan:
     code = frozen.code if frozen.code.snapshot_sha256 else replace(frozen.code, workdir=str(request.workdir))
     secrets = tuple(dict.fromkeys([*frozen.secrets, *request.config.secrets]))
     known = {name: pool for name, pool in pool_records(request.site).items() if name not in request.site.unset}
+    table = request.config.table and checked_table(request.config.table, run.all_rows.values())
     pools = pool_records(request.site) | frozen.pools | known
     if frozen.roboclaws:
         frozen = replace(frozen, roboclaws=rules.harness(request.config.roboclaws, run.document, run.workdir))
     return plan.place(
-        replace(frozen, pools=pools, code=code, secrets=secrets), run.rows, request.site.pools, settled=settled
+        replace(frozen, pools=pools, code=code, secrets=secrets, config_table=table),
+        run.rows,
+        request.site.pools,
+        settled=settled,
     )
 
 

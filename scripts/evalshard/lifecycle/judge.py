@@ -8,6 +8,7 @@ from evalshard import files
 from evalshard.records import FailureClass, RowResult, Ruling
 from evalshard.roboclaws.judge import judge as from_roboclaws
 from evalshard.run import Run
+from evalshard.scores.rows import judge_scores
 
 _QUOTA = re.compile(
     r"insufficient[_ ]quota|quota (is |has been )?(exceeded|exhausted)|exceeded your (current )?quota", re.I
@@ -40,7 +41,7 @@ def from_logs(run: Run, result: RowResult, folder: str) -> Ruling | None:
 
 
 # The first to answer decides.
-JUDGES: list[Judge] = [from_roboclaws, from_logs]
+JUDGES: list[Judge] = [from_roboclaws, from_logs, judge_scores]
 
 
 def judge(run: Run, result: RowResult, folder: str) -> Ruling | None:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from evalshard.documents import Checked, about
+from evalshard.scores.settings import Table
 
 EnvName = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Value = str | bool | None
@@ -58,4 +59,5 @@ class Document(Checked, frozen=True, kw_only=True):
     rows: Annotated[tuple[Entry, ...], about("The rows, in any order.")]
     defaults: Annotated[Entry, about("Keys that every row gets unless it gives its own.")] = Entry()
     providers: Annotated[dict[str, Provider], about("Model APIs and other services that rows call.")] = {}
+    table: Annotated[Table, about("How the rows' scores are summed up in one table.")] = Table()
     selected: Annotated[tuple[str, ...] | None, about("Set in a scoped manifest: the row IDs that run.")] = None
