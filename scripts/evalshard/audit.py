@@ -127,7 +127,8 @@ def _sources(run: Run) -> Iterator[Problem]:
         layout.scoped_manifest: plan.scoped_manifest_sha256,
         layout.code_listing: plan.code.listing_sha256,
     }
-    return recorded_files(run, {layout.relative(path): digest for path, digest in digests.items() if digest})
+    gates = {name: digest for receipt in run.history.gates for name, digest in receipt.files.items()}
+    return recorded_files(run, {layout.relative(path): digest for path, digest in digests.items() if digest} | gates)
 
 
 def _strays(run: Run) -> Iterator[Problem]:

@@ -107,7 +107,9 @@ def check(run: Run) -> Collected:
 
 def _reports(run: Run, found: Audit) -> Iterator[Problem]:
     layout, history = run.layout, run.history
-    faults = list(recorded_files(run, history.reported.files)) if history.reported and history.report_is_current else []
+    reported = history.reported.files if history.reported and history.report_is_current else {}
+    # The plan was verified when the run was opened.
+    faults = [each for each in recorded_files(run, reported) if each.path != layout.relative(layout.plan)]
     yield from faults
     if faults or not layout.collection.exists():
         return

@@ -36,6 +36,7 @@ class Config(Checked, frozen=True, kw_only=True):
     ] = None
     purpose: Annotated[Literal["result", "latency"], about("latency allows one active row per provider.")] = "result"
     stage: Annotated[Literal["smoke", "pilot", "formal"] | None, about("Turns the gates on.")] = None
+    gates: Annotated[dict[str, Any], about("For staged runs; gates.schema.json has its keys.")] = {}
     secrets: Annotated[tuple[EnvName, ...], about("Environment variables that every row needs.")] = ()
     providers: Annotated[dict[str, Provider], about("Providers that the manifest does not define itself.")] = {}
     assets: Annotated[

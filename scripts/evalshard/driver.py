@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -26,6 +27,9 @@ from evalshard.network import Guard
 from evalshard.report import summary
 from evalshard.run import Run, take_lock
 from evalshard.site import save_site
+
+if TYPE_CHECKING:
+    from evalshard.gates.keeper import Keeper
 
 STOP_WAIT_S = 15.0
 
@@ -52,9 +56,9 @@ def locate(request: Request) -> tuple[Path, bytes | None, Manifest | None]:
 
 
 class Driver:
-    def __init__(self, request: Request, *, dry_run: bool = False) -> None:
+    def __init__(self, request: Request, *, dry_run: bool = False, keeper: "Keeper | None" = None) -> None:
         """Writes nothing for a new run. For an existing one, unless dry, takes its lock and reopens what is open."""
-        self.request = request
+        self.request, self.keeper = request, keeper
         self.lifecycle: Lifecycle | None = None
         self.display: Display | None = None
         check = request.site.network_check
@@ -63,17 +67,22 @@ class Driver:
         self._audit: tuple[str, Audit] | None = None
         self._started = False
         self._ending = threading.Lock()
-        root, data, manifest = locate(request)
+        root, data, manifest = keeper.located if keeper else locate(request)
         layout = Layout(root)
         if manifest and not layout.plan.exists() and not layout.attempts.exists():
             self._draft = freeze.draft(request, manifest, root)
             self.run = self._draft.run
+            if keeper:
+                keeper.admit(self.run, self.run.plan)
             return
         if not dry_run:
             take_lock(layout)
         self.run = run = Run.open(root)
+        replanned = resume.replan(run, request)
+        if keeper:
+            keeper.admit(run, replanned)
         resume.require_same(run, request, data)
-        replanned, self._changes = resume.replan(run, request), resume.changes(run, request)
+        self._changes = resume.changes(run, request)
         for change in self._changes:
             say(change.reason)
         if dry_run:
@@ -89,7 +98,8 @@ class Driver:
         run = self.run
         finished = [f"resuming {run.layout.root}: {len(run.history.source):,} rows have a result"] * (not self._draft)
         shown = preview.rendered_lines(run, self.request.config, self.request.site)
-        return [*finished, *shown, *preview.shard_lines(run), *preview.placement_lines(run, self.request.site)]
+        staged = self.keeper.preview(run) if self.keeper else ()
+        return [*finished, *shown, *preview.shard_lines(run), *preview.placement_lines(run, self.request.site), *staged]
 
     def start(self) -> None:
         """Freeze a new run, and get it or a resumed one ready for its shards."""
@@ -102,6 +112,7 @@ class Driver:
             freeze.claim_root(run.layout)
             take_lock(run.layout)
             freeze.freeze(request, self._draft)
+        self.obstacles += self.keeper.enter(run) if self.keeper else []
         unfinished = any(shard_id not in run.history.published for shard_id in run.shards)
         if unfinished or self._draft:
             save_site(run.layout, request.site)
@@ -125,9 +136,15 @@ class Driver:
         if self.lifecycle is None:
             self.start()
             self.display = Display(self.run, lambda: self.interrupt(signal.SIGTERM))
-            request = self.request
+            request, tell = self.request, self.display.tell
+            environ = self.keeper.environ if self.keeper else {}
             self.lifecycle = Lifecycle(
-                self.run, request.config, request.site, obstacles=self.obstacles, tell=self.display.tell
+                self.run,
+                request.config,
+                request.site,
+                obstacles=self.obstacles,
+                environ=environ,
+                tell=tell,
             )
             self.lifecycle.serve(self._fail)
         self.lifecycle.offer(jobs)
@@ -173,7 +190,10 @@ class Driver:
         self.start()
         if self.display:
             self.display.close()
-        return conclude(self.run, self._audit)
+        collected = conclude(self.run, self._audit)
+        if self.keeper:
+            self.keeper.conclude(collected)
+        return collected
 
 
 def conclude(run: Run, earlier: tuple[str, Audit] | None = None) -> Collected:

@@ -36,6 +36,8 @@ class Request:
     workdir: Path
     # The manifest, config and site files, which are not code.
     settings: tuple[Path, ...]
+    # A pilot's root and the row times that follow from it, in place of those of the latest run.
+    timings: tuple[str, dict[str, float]] | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def draft(request: Request, manifest: Manifest, root: Path) -> Draft:
     sources = {layout.manifest(manifest.path.name): manifest.data, layout.frozen_rows: files.encode(rows)}
     if config.only:
         sources[layout.scoped_manifest] = files.pretty(scoped_document(manifest, rows, str(root)))
-    wanted = _assets(request, manifest, selected)
+    wanted = wanted_assets(request, manifest, selected)
     harnessed = manifest.kind == "roboclaws"
     bare = Plan(
         run_id=root.resolve().name,
@@ -98,7 +100,8 @@ def draft(request: Request, manifest: Manifest, root: Path) -> Draft:
             bare, assets=frozen, reuse=reuse.find_reusable(old, selected, config, request.site, listing, frozen)
         )
     apart = set(bare.reuse.row_ids) if bare.reuse else set()
-    source, learned = durations.learn(root, selected, Path(config.reuse).expanduser() if config.reuse else None)
+    earlier = Path(config.reuse).expanduser() if config.reuse else None
+    source, learned = request.timings or durations.learn(root, selected, earlier)
     placed = plan.place(
         replace(bare, durations_from=source), selected, request.site.pools, learned=learned, apart=apart
     )
@@ -107,7 +110,7 @@ def draft(request: Request, manifest: Manifest, root: Path) -> Draft:
     return Draft(run, manifest, sources, listing)
 
 
-def _assets(request: Request, manifest: Manifest, rows: dict[str, Row]) -> dict[str, Asset]:
+def wanted_assets(request: Request, manifest: Manifest, rows: dict[str, Row]) -> dict[str, Asset]:
     wanted = request.config.named_assets()
     if manifest.kind == "roboclaws" and (prior := rules.prior(manifest, rows, wanted.get(PRIOR), request.workdir)):
         wanted[PRIOR] = prior

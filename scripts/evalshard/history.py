@@ -47,6 +47,7 @@ class History:
         self.published: dict[str, Receipt] = {}
         self.planned: list[Receipt] = []
         self.changes: list[Receipt] = []
+        self.gates: list[Receipt] = []
         self.reported: Receipt | None = None
         # Whether the report was written after the last event that could change it.
         self.report_is_current = False
@@ -99,8 +100,11 @@ class History:
                 self.planned.append(receipt)
             case "changed":
                 self.changes.append(receipt)
+            case "gate":
+                self.gates.append(receipt)
             case "reported":
                 self.reported = receipt
+                self.planned.append(receipt)
             case "halt":
                 self.halts += 1
 

@@ -32,6 +32,7 @@ Event = Literal[
     "reopened",
     "retry",
     "halt",
+    "gate",
     "reported",
 ]
 

@@ -25,6 +25,7 @@ from evalshard.worker.evidence import sha256
 # The name under which rows that no pool can take are published.
 UNPLACED = "unplaced"
 PRIOR = "runtime_map_prior"
+_PLANNED = Receipt(event="planned")
 
 
 class Damaged(Refusal):
@@ -67,10 +68,8 @@ class Run:
             )
             raise Damaged(f"{layout.ledger} {what}; {advice}")
         # A receipt precedes its plan, so after a kill the plan may be one of those before the last.
-        trusted = run.history.planned[-1:] if run.history.report_is_current else run.history.planned
-        if not any(sha256(plan_data) in receipt.files.values() for receipt in trusted):
-            if layout.plan.read_bytes() != plan_data:
-                return cls.open(root)
+        digest = sha256(plan_data)
+        if not any(digest in receipt.files.values() for receipt in run.history.planned):
             raise Damaged(f"{layout.plan} is not the plan that {layout.ledger} records; {advice}")
         if not intact:
             raise Damaged(f"{layout.frozen_rows} is missing or was changed; {advice}")
@@ -81,10 +80,11 @@ class Run:
         self.shards = {shard.shard_id: shard for shard in plan.shards}
         self.shard_of = {row_id: shard.shard_id for shard in plan.shards for row_id in shard.row_ids}
 
-    def save(self, plan: Plan) -> None:
+    def save(self, plan: Plan, receipt: Receipt = _PLANNED) -> None:
+        """The plan comes after its receipt, so it also vouches for the ledger's length."""
         data = files.pretty(plan)
-        name = self.layout.relative(self.layout.plan)
-        self.ledger.append(Receipt(event="planned", state=plan.state, files={name: sha256(data)}), durable=True)
+        digests = receipt.files | {self.layout.relative(self.layout.plan): sha256(data)}
+        self.ledger.append(msgspec.structs.replace(receipt, state=plan.state, files=digests), durable=True)
         files.write(self.layout.plan, data, durable=True)
         self.use(plan)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from evalshard import documents, files
 from evalshard.backends import POOL_TYPES, pool_type
@@ -32,6 +33,14 @@ class Site(SiteFile, frozen=True, kw_only=True):
     pools: dict[str, Pool]
     # For each pool, the variables that it refers to and that have no value.
     unset: dict[str, tuple[str, ...]] = {}
+
+    def within(self, jobs: int | None, cores: int | None) -> "Site":
+        """The site under Snakemake's --jobs and --cores."""
+        pools = {}
+        for name, pool in self.pools.items():
+            pool = replace(pool, max_active=min(jobs, pool.max_active or jobs)) if jobs else pool
+            pools[name] = replace(pool, cpus=cores) if cores and pool.backend == "local" else pool
+        return replace(self, pools=pools)
 
 
 def load_site(path: Path, environ: Mapping[str, str] = os.environ) -> Site:
@@ -100,4 +109,4 @@ def save_site(layout: Layout, site: Site) -> None:
 def saved_site(layout: Layout) -> Site:
     raw = files.read(layout.site, dict[str, Any])
     pools = {name: parse_pool(name, settings, layout.site) for name, settings in raw["pools"].items()}
-    return msgspec.structs.replace(msgspec.convert(raw | {"pools": {}}, Site), pools=pools)
+    return replace(msgspec.convert(raw | {"pools": {}}, Site), pools=pools)

@@ -39,8 +39,14 @@ class Session:
             logging.getLogger("snakemake.logging").addFilter(self._worth_showing)
         with shown():
             request = self._request(config, dry_run)
+            keeper = None
+            if request.config.stage:
+                from evalshard.gates.keeper import Keeper
+
+                keeper = Keeper.for_command(request, sys.argv[1:], dry_run=dry_run)
+                request = keeper.request
             if workflow.is_main_process:
-                self.driver = plugin.Executor.driver = Driver(request, dry_run=dry_run)
+                self.driver = plugin.Executor.driver = Driver(request, dry_run=dry_run, keeper=keeper)
             self.run = self.driver.run if self.driver else Run.open(locate(request)[0])
             self.site = request.site
             if self.driver and dry_run:
@@ -75,9 +81,7 @@ class Session:
             site = load_site(settings.site)
         # A dry run is given one core when none was asked for.
         cores = None if dry_run and limits.cores == 1 else limits.cores
-        for name, each in site.pools.items() if settings else ():
-            each = replace(each, max_active=min(jobs, each.max_active or jobs)) if jobs else each
-            site.pools[name] = replace(each, cpus=cores) if cores and isinstance(each, LocalPool) else each
+        site = site.within(jobs, cores) if settings else site
         return Request(parsed, site, Path.cwd(), (Path(parsed.manifest), Path(DEFAULT_CONFIG), *paths))
 
     def start(self) -> None:

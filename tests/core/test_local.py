@@ -55,7 +55,8 @@ def test_cores_memory_groups_and_providers_hold_across_a_restart(project):
 def test_each_gpu_row_sees_only_its_own_devices(project):
     project.env["CUDA_VISIBLE_DEVICES"] = "2,3"
     project.site(box={"backend": "local", "provides": ["*"], "cpus": 4})
-    meet = f"echo $CUDA_VISIBLE_DEVICES | tee -a '{project.trace}/seen'; until [ $(wc -l < '{project.trace}/seen') = 2 ]; do sleep 0.05; done"
+    seen = f"'{project.trace}/seen'"
+    meet = f"echo $CUDA_VISIBLE_DEVICES | tee -a {seen}; until [ $(wc -l < {seen}) = 2 ]; do sleep 0.05; done"
     project.manifest(
         {"id": "gpu{n}", "matrix": {"n": [1, 2]}, "shell": meet, "resources": {"gpus": 1}, "timeout_s": 60},
         {"id": "careless", "command": "echo --device cuda:0"},
@@ -85,7 +86,7 @@ def test_the_longest_path_runs_first_even_when_it_begins_with_a_short_row(projec
         project.traced("tail", expected_s=60, depends_on=["head"]),
     )
     project.run("--cores", "1")
-    assert (list(project.starts())[0], peak(project)) == ("head", 1)
+    assert (project.events()[0][1], peak(project)) == ("head", 1)
     assert not project.collection()["parallel"]["proven"]
 
 

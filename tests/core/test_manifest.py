@@ -116,7 +116,7 @@ CLEAN_SHEET = (
 SAVED_AS = {
     "bom and crlf": "\ufeff" + CLEAN_SHEET.replace("\n", "\r\n"),
     "old mac": CLEAN_SHEET.replace("\n", "\r"),
-    "semicolons": "id;command;depends_on;gpus;optional;model\nfit;train é;;1;;a\nuse;test {model}, {row_dir};fit;;TRUE;b",
+    "semicolons": CLEAN_SHEET.replace(",", ";").replace("; ", ", ").replace('"', "").replace("true", "TRUE"),
     "header case": CLEAN_SHEET.replace("id,command,depends_on,gpus", "ID, Command ,Depends On,GPUs"),
     "title and empty rows": "My evals,,,,,\n\n" + CLEAN_SHEET.replace("\nuse", "\n,,,,,\n\nuse") + ",,,,,\n",
     "padding and a spare column": CLEAN_SHEET.replace("fit,train é,,1", " fit , train é , , 1.0 ").replace("\n", ",\n"),
@@ -175,7 +175,7 @@ BAD = [
     ("rows: [{id: '..', command: x}]", "an ID names a folder"),
     ("rows:\n- id: a\n\tcommand: x", "line 3"),
     ("rows: [{id: 'r{a}', command: x, matrix: {a: {range: [0, 1000001]}}}]", "more than 1,000,000 rows"),
-    ("rows: " + "[" * 5000, "nested too deeply"),
+    ("rows: " + "[" * 200 + "]" * 200, "nested too deeply"),
     ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), "aliases expand"),
 ]
 BAD_SHEETS = [

@@ -185,7 +185,8 @@ def sidecar(script, timeout_s=60):
 
 
 SERVE = f"echo $$ > pids; sleep 0.3; exec {sys.executable} -m http.server --bind 127.0.0.1 {{port}}"
-ASK = f"no_proxy=127.0.0.1 {sys.executable} -c 'import os, urllib.request as u; print(u.urlopen(os.environ[\"URL\"]).status)'"
+FETCH = "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1]).status)"
+ASK = f"no_proxy=127.0.0.1 {sys.executable} -c '{FETCH}' $URL"
 
 
 def test_a_sidecar_is_healthy_before_the_row_and_gone_after_it(worker):

@@ -19,6 +19,7 @@ COMMANDS = {
     "compare": "compare the scores of two runs",
     "export": "send a run to MLflow, or write JUnit XML",
     "sweep": "show every job on every configured cluster",
+    "gates": "show which gates are passed, which are open and why",
     "preflight": "check a staged run's machine, data and pools without running a row",
     "approve": "agree to a formal run's plan and envelope",
     "runbook": "print the commands for a rented machine's next phase",

@@ -105,7 +105,7 @@ class Study:
     def data_files(self) -> list[DataFile]:
         """The data manifest's entries, and the assets."""
         listed = read_data_manifest(Path(self.gates.data).expanduser()) if self.gates.data else []
-        frozen = freeze.wanted_assets(self.request.config, self.manifest, self.rows)
+        frozen = freeze.wanted_assets(self.request, self.manifest, self.rows)
         return listed + [DataFile(path=asset.path, sha256=asset.sha256) for asset in frozen.values()]
 
     @cached_property

@@ -30,11 +30,9 @@ def write(collected: Collected) -> None:
         else "failed"
         for shard in run.plan.shards
     }
-    run.save(replace(run.plan, state=collection.verdict, shard_states=states))
     reports = roboclaws.finish(collected, render(collected))
     outputs = {path: run.mask.whole(data) for path, data in reports.items()} | {layout.collection: summary}
     digests = {layout.relative(path): files.write(path, data) for path, data in outputs.items()}
     leaked = tuple(problem for problem in collection.problems if problem.kind == "leaked")
-    run.ledger.append(
-        Receipt(event="reported", verdict=collection.verdict, files=digests, problems=leaked), durable=True
-    )
+    receipt = Receipt(event="reported", verdict=collection.verdict, files=digests, problems=leaked)
+    run.save(replace(run.plan, state=collection.verdict, shard_states=states), receipt)

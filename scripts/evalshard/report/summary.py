@@ -80,6 +80,7 @@ def cautions(collected: Collected) -> Iterator[str]:
         yield f"The code is unverified: files of the snapshot (ops/source/code) were changed: {some(changed)}."
     if plan.purpose != "latency" and any(row.provider for row in collected.run.rows.values()):
         yield "Latency is not comparable: only purpose=latency keeps to one active row per provider."
+    yield from (receipt.reason for receipt in collected.run.history.gates if receipt.reason)
     if plan.reuse:
         reused = sum(bool(result.reused_from) for result in collected.results.values())
         yield f"{count(reused, 'row')} reused from {plan.reuse.run_id}."

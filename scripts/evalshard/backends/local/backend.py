@@ -41,7 +41,7 @@ class LocalBackend(Backend):
 
     def submit(self, tasks: Sequence[Task]) -> Iterable[tuple[Task, Submitted | Later]]:
         for task in tasks:
-            # Taken here and inherited, so that the task never exists without it.
+            # Taken here, so that the task never exists without it. As standard input it reaches no row.
             lock = files.try_lock(task.folder / LOCK)
             if lock is None:
                 yield task, Later("its lock is being looked at")
@@ -51,11 +51,10 @@ class LocalBackend(Backend):
                 with self.context.layout.task_log(task.shard_id, task.attempt).open("ab") as log:
                     process = subprocess.Popen(
                         self._argv(task),
-                        stdin=subprocess.DEVNULL,
+                        stdin=lock,
                         stdout=log,
                         stderr=log,
                         env=environ | {_MARK: task.name},
-                        pass_fds=[lock],
                         start_new_session=True,
                     )
             finally:
