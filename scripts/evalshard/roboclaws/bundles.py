@@ -75,6 +75,6 @@ def read(path: Path) -> Bundle:
         if path.stat().st_size > MAX_BYTES:
             raise Unreadable(f"it is larger than {MAX_BYTES >> 20} MiB")
         # Through json, which takes the NaN that Python writes for a metric without a value.
-        return msgspec.convert(json.loads(path.read_bytes()), Bundle)
+        return msgspec.convert(json.loads(path.read_bytes()), Bundle, strict=False)
     except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise Unreadable(error.strerror if isinstance(error, OSError) else str(error)) from None

@@ -56,7 +56,7 @@ def row(collected: Collected, row: Row, outcome: dict[str, Any]) -> dict[str, An
         if bundle:
             merged["eval_aggregate"] = msgspec.to_builtins(bundles.read(run.layout.rows / row.id / bundle).aggregate)
     except bundles.Unreadable as error:
-        # The harness's renderer gives up on the whole run over one bundle that it cannot read.
+        # The harness's renderer would give up on the whole run over this one file.
         merged["output_artifacts"].remove(f"rows/{row.id}/{bundle}")
         merged["eval_results_error"] = str(error)
     return merged

@@ -16,6 +16,7 @@ KEYS = (
 WITHHELD = "[not shown: it holds private evaluation keys]"
 # A key before its value, as JSON, YAML or Python prints it. A path that ends in private_evaluation.json is none.
 _KEY = re.compile(rf"""(?:{"|".join(KEYS)})\\?["']?[ \t]{{0,8}}[:=]""".encode())
+_URL = re.compile(r"""\bhttps?://[^\s"'\\<>()`]+""")
 _CHUNK, _OVERLAP = 1 << 20, 64
 
 
@@ -26,7 +27,8 @@ def stripped(value: Any) -> Any:
 
 
 def fit_to_show(text: str) -> str:
-    return WITHHELD if _KEY.search(text.encode(errors="replace")) else text
+    """A message of the checkout's, which can also name a provider's default endpoint."""
+    return WITHHELD if _KEY.search(text.encode(errors="replace")) else _URL.sub("[endpoint]", text)
 
 
 def is_in(log: Path) -> bool:

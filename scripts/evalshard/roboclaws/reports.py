@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,6 @@ from evalshard.worker.evidence import sha256
 FUNCTION = "roboclaws.evals.harness.runner.regenerate_observability_report"
 COMPLETED = "eval_harness.completed.json"
 OUR_MARKDOWN = "evalshard.md"
-_URL = re.compile(r"""\bhttps?://[^\s"'\\<>()`]+""")
 
 
 def is_settled(run: Run) -> bool:
@@ -41,6 +39,9 @@ def finish(collected: Collected, ours: dict[Path, bytes]) -> dict[Path, bytes]:
     for row in document["rows"]:
         if row["row_id"] in projections:
             row["opik_projection"] = projections[row["row_id"]]
+    if run.history.report_is_current:
+        # The checkout rewrites the recorded files in place. After a kill they must count as unwritten, not as changed.
+        run.save(run.plan)
     earlier = files.read_if_there(layout.root / COMPLETED)
     _withdraw(run)
     # The harness's report has no words for rejected evidence, and would show such a run as a sound one.
@@ -51,7 +52,7 @@ def finish(collected: Collected, ours: dict[Path, bytes]) -> dict[Path, bytes]:
         if not answer.error:
             return ours | {layout.root / OUR_MARKDOWN: ours[layout.markdown]} | _theirs(run, earlier)
         _withdraw(run)
-        error = run.mask.whole(_URL.sub("[endpoint]", private.fit_to_show(answer.error)).encode()).decode()
+        error = run.mask.whole(private.fit_to_show(answer.error).encode()).decode()
         advice = "set roboclaws.report to evalshard if the checkout predates its renderer"
         note = f"The checkout could not render the report ({error}), so evalshard did; {advice}."
         say(note)
@@ -71,7 +72,7 @@ def _theirs(run: Run, earlier: bytes | None) -> dict[Path, bytes]:
     layout = run.layout
     merged, markdown = layout.merged.read_text("utf-8"), layout.markdown.read_text("utf-8")
     for quoted in sorted(_quotations(json.loads(merged)), key=lambda each: (-len(each), each)):
-        shown = _URL.sub("[endpoint]", private.fit_to_show(quoted))
+        shown = private.fit_to_show(quoted)
         merged, markdown = merged.replace(json.dumps(quoted), json.dumps(shown)), markdown.replace(quoted, shown)
     outputs = {layout.merged: run.mask.whole(merged.encode()), layout.markdown: run.mask.whole(markdown.encode())}
     if fresh := files.read_if_there(layout.root / COMPLETED):

@@ -30,6 +30,7 @@ def harness(asked: Checkout, document: Mapping[str, object], checkout: Path) -> 
         entry=asked.entry or ("harness" if runner else "direct"),
         report=asked.report or ("harness" if b"def regenerate_observability_report(" in runner else "evalshard"),
         python=asked.python,
+        image_venv=asked.image_venv,
         baseline_refresh=document.get("profile") == BASELINE,
     )
 
@@ -89,6 +90,7 @@ def require_committed(run: Run, checkout: Path, listing: snapshot.Listing, *, fr
 def preview_lines(run: Run) -> Iterator[str]:
     if used := run.plan.roboclaws:
         entry = "through the harness's `execute` entry" if used.entry == "harness" else "directly"
-        yield f"Roboclaws: rows run {entry}; {used.report.replace('harness', 'the harness')} renders the report"
+        renderer = "the harness" if used.report == "harness" else "evalshard"
+        yield f"Roboclaws: rows run {entry}; {renderer} renders the report"
         if used.baseline_refresh:
             yield f"{BASELINE}: one row at a time in each task, from committed code and a prior fixed by digest"

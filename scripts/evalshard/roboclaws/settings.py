@@ -8,6 +8,8 @@ from evalshard.documents import Checked, about
 
 Entry = Literal["harness", "direct"]
 Renderer = Literal["harness", "evalshard"]
+# Where Roboclaws' own images have it.
+IMAGE_VENV = "/opt/roboclaws/.venv"
 
 
 class Checkout(Checked, frozen=True, kw_only=True):
@@ -20,10 +22,12 @@ class Checkout(Checked, frozen=True, kw_only=True):
         about("Whether the checkout's harness or evalshard renders eval_harness.md. Unset suits the checkout."),
     ] = None
     python: Annotated[str, about("The checkout's Python, seen from its root.", min_length=1)] = ".venv/bin/python"
+    image_venv: Annotated[str, about("What .venv stands for in a pod or CloudML task.", pattern="^/")] = IMAGE_VENV
 
 
 class Harness(Struct, frozen=True, kw_only=True):
     entry: Entry
     report: Renderer
     python: str
+    image_venv: str = IMAGE_VENV
     baseline_refresh: bool
