@@ -1,5 +1,6 @@
 # Three policies in two MuJoCo scenes with five seeds. Commands run from the repository root.
 defaults: {timeout_s: 120}
+table: {rows: [policy], columns: [scene], repeats: [seed]}
 
 rows:
   - id: fit

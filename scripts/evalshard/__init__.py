@@ -1,6 +1,10 @@
 """Run a frozen list of evaluation commands, and prove that every row is accounted for."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from evalshard.scores.frames import Frames
 
 
 def workflow_file(name: str) -> Path:
@@ -8,3 +12,10 @@ def workflow_file(name: str) -> Path:
     package = Path(__file__).parent
     installed = package / "workflow"
     return (installed if installed.is_dir() else package.parents[1]) / name
+
+
+def load(run: Path | str) -> "Frames":
+    """Verify a run, and give its `rows`, `scores` and `table` as pandas DataFrames."""
+    from evalshard.scores import frames
+
+    return frames.load(Path(run).expanduser())

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from evalshard import files
 from evalshard.collect import Collected
 from evalshard.errors import count, some
-from evalshard.records import Collection, Problem, RowResult
+from evalshard.records import Collection, Plan, Problem, RowResult
 from evalshard.roboclaws import private
 from evalshard.run import Run
+from evalshard.worker.evidence import LOGS
 
 VERDICTS = {
     "passed": "Every required row passed",
@@ -59,14 +61,59 @@ def describe(problem: Problem) -> str:
     return f"{problem.kind}: {problem.path} {problem.detail}{rows}"
 
 
-def last_lines(run: Run, row_id: str, lines: int) -> dict[str, str]:
-    """The end of each log that has one. For a row that never started, that of its task."""
+def logs(run: Run, row_id: str) -> list[Path]:
+    """Errors first. For a row that never started, its task's."""
     folder, attempts = run.row_dir(row_id), run.history.attempts.get(run.shard_of.get(row_id, ""))
-    paths = [folder / "stderr.log", folder / "stdout.log"] if folder else []
+    paths = [folder / name for name in reversed(LOGS)] if folder else []
     paths = paths or ([run.layout.task_log(*attempts[-1].key)] if attempts else [])
-    tails = {path: text for path in paths if (text := files.tail(path, lines).strip("\n"))}
-    graded = run.plan.manifest_kind == "roboclaws"
-    return {path.name: private.WITHHELD if graded and private.is_in(path) else text for path, text in tails.items()}
+    return [path for path in paths if path.is_file() and not path.is_symlink()]
+
+
+def last_lines(run: Run, row_id: str, lines: int) -> dict[str, str]:
+    """The end of each log that has one."""
+    tails = {path: text for path in logs(run, row_id) if (text := files.tail(path, lines).strip("\n"))}
+    return {path.name: private.WITHHELD if is_private(run, path) else text for path, text in tails.items()}
+
+
+def is_private(run: Run, log: Path) -> bool:
+    return run.plan.manifest_kind == "roboclaws" and private.is_in(log)
+
+
+def engineering_check(plan: Plan) -> str:
+    if plan.stage not in ("smoke", "pilot"):
+        return ""
+    return f"Engineering check: this is a {plan.stage} run, and its scores are not results."
+
+
+def identities(run: Run) -> dict[str, str]:
+    """What it takes to run the same thing again."""
+    plan = run.plan
+    images = {each.pending.labels["pool"]: each.pending.image_digest for each in run.history.all_attempts()}
+    found = {
+        "Manifest": f"{plan.source_manifest_sha256} ({plan.manifest_name})",
+        "Scoped manifest": plan.scoped_manifest_sha256,
+        "Only": " ".join(plan.only),
+        "Commit": plan.code.commit and plan.code.commit + " with uncommitted changes" * plan.code.dirty,
+        "Snapshot": plan.code.snapshot_sha256,
+        **{f"Asset {name}": asset.sha256 for name, asset in plan.assets.items()},
+        **{f"Image of {pool}": digest for pool, digest in images.items()},
+        "Purpose": plan.purpose,
+        "Stage": plan.stage,
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def notes(collected: Collected, most_problems: int) -> list[str]:
+    """What stands under the verdict in a report."""
+    history, problems = collected.run.history, collected.collection.problems
+    retries = {receipt.chain: receipt for receipt in history.retries.values()}.values()
+    return [
+        *map(describe, problems[:most_problems]),
+        *[f"ops/collection.json has all {len(problems):,} problems."] * (len(problems) > most_problems),
+        *cautions(collected),
+        *(f"On a resume, {receipt.reason}." for receipt in history.changes),
+        *(f"Retried {some(receipt.row_ids)}. Reason: {receipt.reason}" for receipt in retries),
+    ]
 
 
 def cautions(collected: Collected) -> Iterator[str]:

@@ -1,0 +1,50 @@
+"""Rows that did not pass, grouped by what went wrong, each group with its first real traceback."""
+
+import re
+from dataclasses import dataclass, field
+
+from evalshard.collect import Collected
+from evalshard.report import summary
+from evalshard.run import Run
+from evalshard.tracebacks import first_traceback_in
+
+# Logs are read for this many rows of each class and detail.
+MOST_READ = 1000
+_VARYING = re.compile(r"0x[0-9a-f]+|\d+")
+
+
+@dataclass
+class Cause:
+    outcome: str
+    failure_class: str
+    detail: str
+    # The traceback's last line, and the traceback, or else the end of the first row's log.
+    error: str = ""
+    excerpt: str = ""
+    row_ids: list[str] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"{self.outcome} ({self.failure_class}): {self.detail}" + f": {self.error}" * bool(self.error)
+
+
+def causes(collected: Collected) -> list[Cause]:
+    run, found = collected.run, dict[tuple[str, ...], Cause]()
+    for trouble in summary.troubles(collected):
+        for number, row_id in enumerate(trouble.row_ids):
+            looked = trouble.outcome == "failed" and number < MOST_READ and len(found) < MOST_READ
+            error, excerpt = _diagnose(run, row_id) if looked else ("", "")
+            key = (*trouble[:3], _VARYING.sub("0", error.replace(row_id, "")))
+            if key not in found:
+                if looked and not excerpt:
+                    excerpt = next(iter(summary.last_lines(run, row_id, 15).values()), "")
+                found[key] = Cause(trouble.outcome, trouble.failure_class, trouble.detail, error, excerpt)
+            found[key].row_ids.append(row_id)
+    return sorted(found.values(), key=lambda cause: (cause.outcome != "failed", -len(cause.row_ids)))
+
+
+def _diagnose(run: Run, row_id: str) -> tuple[str, str]:
+    for path in summary.logs(run, row_id):
+        if (found := first_traceback_in(path)) and not summary.is_private(run, path):
+            return found.exception, found.text
+    return "", ""

@@ -1,0 +1,87 @@
+"""The data of report.html. It is kept in columns, with repeated values as numbers, so that 100,000 rows stay small."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from evalshard.collect import Collected
+from evalshard.report import summary
+from evalshard.report.causes import Cause
+from evalshard.report.timeline import Span, Timeline
+from evalshard.scores.grid import Grid, half_width, remarks, title
+from evalshard.scores.sheet import axes_of
+
+BARS = ("passed", "failed", "queue wait", "retried", "critical path")
+# Times are whole numbers of these to a second.
+TICKS = 10_000
+
+
+def build(collected: Collected, grid: Grid, times: Timeline, failures: list[Cause]) -> dict[str, Any]:
+    began = min((each.start for each in times.waits), default=0)
+    return {
+        "ticks": TICKS,
+        "rows": _rows(collected, times, failures, began),
+        "waits": [_span(each, began) for each in times.waits],
+        "lost": [_span(each, began) for each in times.lost],
+        "critical": times.critical,
+        "scores": _scores(grid),
+    }
+
+
+def _coded(column: Iterable[Hashable]) -> dict[str, Any]:
+    codes: dict[Hashable, int] = {}
+    at = [codes.setdefault(value, len(codes)) for value in column]
+    return {"values": list(codes), "at": at if 1 < len(codes) < len(at) else None}
+
+
+def _span(span: Span, began: float) -> list[object]:
+    start, length = round((span.start - began) * TICKS), round((span.end - span.start) * TICKS)
+    return [span.name, span.attempt.number, span.attempt.pending.labels["pool"], start, length]
+
+
+def _rows(collected: Collected, times: Timeline, failures: list[Cause], began: float) -> dict[str, Any]:
+    run, states = collected.run, collected.states
+    rows, source = run.all_rows, run.history.source
+    notes = {
+        row_id: f"reused from {result.reused_from}"
+        for row_id, result in collected.results.items()
+        if result.reused_from
+    }
+    notes |= {row_id: f"{notes.get(row_id, '')} retried".strip() for row_id in collected.collection.retried}
+    for cause in failures:
+        why = ": ".join(filter(None, [cause.failure_class, cause.detail, cause.error]))
+        notes |= {row_id: f"{notes.get(row_id, '')} {why}".strip() for row_id in cause.row_ids}
+    for problem in collected.collection.problems:
+        notes |= dict.fromkeys(problem.row_ids, summary.describe(problem))
+    tasks = {attempt: (attempt.pending.labels["pool"], attempt.number) for attempt in run.history.all_attempts()}
+    spans = [times.rows.get(row_id) for row_id in rows]
+    return {
+        "id": list(rows),
+        "state": _coded(states[row_id] for row_id in rows),
+        "task": _coded(tasks[source[row_id]] if row_id in source else None for row_id in rows),
+        "note": _coded(notes.get(row_id, "") for row_id in rows),
+        "start": [span and round((span[0] - began) * TICKS) for span in spans],
+        "length": [span and round((span[1] - span[0]) * TICKS) for span in spans],
+        "axes": [(axis, _coded(row.axes.get(axis, "") for row in rows.values())) for axis in axes_of(rows.values())],
+    }
+
+
+def _scores(grid: Grid) -> dict[str, Any]:
+    cells = [cell for _, cell, _, _ in grid.cells]
+    return {
+        "down": [(name, _coded(line[at] for line in grid.lines)) for at, name in enumerate(grid.down)],
+        "lines": len(grid.lines),
+        "columns": [title(column) for column in grid.columns],
+        "line": [line for _, _, line, _ in grid.cells],
+        "column": _coded(column for _, _, _, column in grid.cells),
+        "metric": _coded(key.metric for key, _, _, _ in grid.cells),
+        "value": [_brief(cell.value) for cell in cells],
+        "half": _coded(_brief(half_width(cell)) for cell in cells),
+        "about": _coded(
+            (len(cell.scored), cell.expected, None if cell.short else cell.n, cell.complete, "; ".join(remarks(cell)))
+            for cell in cells
+        ),
+    }
+
+
+def _brief(value: float | None) -> float | None:
+    return value if value is None or abs(value) > 1e7 else float(f"{value:.7g}")

@@ -1,0 +1,83 @@
+"""The arithmetic of a cell: parts of a split task become one score, and repeats of that score become a mean."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from evalshard.scores.model import Merge
+
+
+class Part(NamedTuple):
+    """One row's score. Parts with the same `whole` are merged, and wholes with the same `cell` are repeats."""
+
+    cell: int
+    whole: int
+    merge: Merge
+    value: float
+    stderr: float | None
+    n: int | None
+    planned: int | None
+
+
+class Pooled(NamedTuple):
+    """NaN is unknown."""
+
+    cell: int
+    value: float
+    stderr: float
+    n: float
+    planned: float
+    repeats: int
+
+
+def pool(parts: list[Part]) -> tuple[Iterator[Pooled], dict[int, float]]:
+    """The cells, and the value of each whole."""
+    frame = pd.DataFrame(parts).astype(dict.fromkeys(("value", "stderr", "n", "planned"), float))
+    with np.errstate(all="ignore"):
+        wholes = frame.set_index("whole") if frame["whole"].is_unique else _merged(frame)
+        cells = _averaged(wholes)
+    columns = [cells.index.tolist(), *(cells[name].tolist() for name in Pooled._fields[1:])]
+    return map(Pooled, *columns), dict(zip(wholes.index.tolist(), wholes["value"].tolist(), strict=True))
+
+
+def _merged(parts: pd.DataFrame) -> pd.DataFrame:
+    whole, value, n, stderr = parts["whole"], parts["value"], parts["n"], parts["stderr"]
+    groups = parts.groupby("whole")
+    size, first = groups.size(), parts.drop_duplicates("whole").set_index("whole").sort_index()
+
+    def total(terms: "pd.Series[float]") -> "pd.Series[float]":
+        """Unknown if any term is."""
+        return terms.groupby(whole).sum().mask(terms.isna().groupby(whole).any())
+
+    count = total(n)
+    mean = total(value * n) / count
+    # The squares within each part and those between the parts add up to what one pass over all samples would give.
+    within = (stderr**2 * n * (n - 1)).mask(n == 1, 0)
+    between = n * (value - whole.map(mean)) ** 2
+    errors = total(stderr**2) ** 0.5
+    ways = {
+        "weighted": (mean, (total(within + between) / (count - 1) / count) ** 0.5),
+        "geometric": (np.exp(total(value.map(np.log) * n) / count), np.nan),
+        "mean": (total(value) / size, errors / size),
+        "sum": (total(value), errors),
+        "min": (groups["value"].min(), np.nan),
+        "max": (groups["value"].max(), np.nan),
+    }
+    merged = first.assign(n=count, planned=total(parts["planned"]))
+    for way, (values, stderrs) in ways.items():
+        chosen = (first["merge"] == way) & (size > 1)
+        merged["value"] = merged["value"].mask(chosen, values)
+        merged["stderr"] = merged["stderr"].mask(chosen, stderrs)
+    return merged
+
+
+def _averaged(wholes: pd.DataFrame) -> pd.DataFrame:
+    """Repeats are not more samples: the error is their spread, and the sample count is that of the poorest."""
+    groups = wholes.groupby("cell")["value"]
+    repeats = groups.size()
+    ranked = wholes.assign(short=wholes["n"] - wholes["planned"]).sort_values(["cell", "short", "n"], kind="stable")
+    poorest = ranked.drop_duplicates("cell").set_index("cell")
+    stderr = (groups.std() / repeats**0.5).where(repeats > 1, poorest["stderr"])
+    return poorest.assign(value=groups.mean().where(groups.count() == repeats), stderr=stderr, repeats=repeats)

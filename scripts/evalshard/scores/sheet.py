@@ -1,0 +1,56 @@
+"""scores.csv: one line for each score of each row, with nothing summed up."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+
+from evalshard.errors import plain
+from evalshard.manifest.model import Row
+from evalshard.scores.model import Score
+
+COLUMNS = ("row_id", "task", "metric", "value", "stderr", "n")
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.I)
+
+
+def axes_of(rows: Iterable[Row]) -> list[str]:
+    return list({axis: None for row in rows for axis in row.axes})
+
+
+def axis_columns(axes: list[str], taken: Iterable[str]) -> list[str]:
+    """An axis named like one of our columns, as `task` often is, becomes `axis_task`."""
+    ours, names = set(taken), []
+    for axis in axes:
+        name = axis
+        while name in ours or (name != axis and name in axes):
+            name = f"axis_{name}"
+        ours.add(name)
+        names.append(name)
+    return names
+
+
+def task_of(row: Row, score: Score) -> str:
+    return score.task or row.axes.get("task", "")
+
+
+def as_text(value: str) -> str:
+    """A spreadsheet would run what begins like a formula."""
+    return plain(f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value)
+
+
+def render(rows: Mapping[str, Row], scores: Mapping[str, list[Score]]) -> bytes:
+    axes, text = axes_of(rows.values()), cache(as_text)
+
+    def lines() -> Iterator[list[object]]:
+        yield [*COLUMNS, *map(text, axis_columns(axes, COLUMNS))]
+        for row_id, own in scores.items():
+            row = rows[row_id]
+            name, place = as_text(row_id), [text(row.axes.get(axis, "")) for axis in axes]
+            for score in own:
+                yield [name, text(task_of(row, score)), text(score.metric), score.value, score.stderr, score.n, *place]
+
+    out = io.StringIO()
+    csv.writer(out, lineterminator="\n").writerows(lines())
+    return out.getvalue().encode()
