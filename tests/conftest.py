@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("backend_suite", "project")
+pytest.register_assert_rewrite("backend_suite", "campaign", "project")
 
 from project import Project  # noqa: E402
 

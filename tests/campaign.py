@@ -1,0 +1,210 @@
+"""A seeded crash campaign with real processes: python tests/campaign.py --kills 500 [--steps]
+
+Rows police themselves with file locks, which the kernel keeps true through any kill: one for the row, and one slot
+of each limit that applies to it.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import random
+import shutil
+import signal
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from project import Project
+
+SECRET = "campaign-0123456789-secret"
+SLOTS, PROVIDER_SLOTS = 3, 1
+ROW = """
+import fcntl, os, sys, time
+trace, row, held = sys.argv[1], os.environ["EVALSHARD_ROW_ID"], []
+def note(event):
+    with open(trace + "/log", "a") as log:
+        log.write(" ".join([event, row, os.environ["EVALSHARD_ATTEMPT"]]) + "\\n")
+def take(name, slots):
+    for slot in range(slots):
+        held.append(open("%s/%s.%d" % (trace, name, slot), "w"))
+        try:
+            return fcntl.flock(held[-1], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            pass
+    note("breach-of-" + name)
+note("start")
+take(row, 1)
+for limit in sys.argv[3:]:
+    take(limit.split("=")[0], int(limit.split("=")[1]))
+print(os.environ["CAMPAIGN_KEY"])
+time.sleep(float(sys.argv[2]))
+open(os.environ["EVALSHARD_ROW_DIR"] + "/out", "w").write(row)
+"""
+# Kills its process just before its Nth act on the run root. Used in the driver, or put in front of the worker.
+TRAP = """
+import itertools, os, sys
+def trap(event, arguments, steps=itertools.count(1)):
+    acts = event in ("os.rename", "os.link", "os.mkdir", "os.remove", "os.posix_spawn", "subprocess.Popen")
+    acts = acts or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
+    if acts and "runs/evals" in str(arguments[:2]) and next(steps) == {step} and not os.path.exists({sprung!r}):
+        os.mkdir({sprung!r})
+        os.kill(os.getpid(), 9)
+sys.addaudithook(trap)
+"""
+
+
+def prepare(project, copies, seconds):
+    def row(row_id, *limits, **more):
+        command = ["python3", "-I", "-S", "-c", ROW, project.trace_in_task, str(seconds), f"pool={SLOTS}", *limits]
+        return {"id": row_id, "command": command, **more}
+
+    project.env["CAMPAIGN_KEY"] = SECRET
+    project.write("config/config.yaml", {"manifest": "evals.yaml", "secrets": ["CAMPAIGN_KEY"]})
+    several = {"n": {"range": [0, max(1, copies // 8)]}}
+    project.manifest(
+        row("fit"),
+        row("use{n}", matrix=several, depends_on=["fit"]),
+        row("ask{n}", f"provider={PROVIDER_SLOTS}", matrix=several, provider="acme"),
+        row("plain{n}", matrix={"n": {"range": [0, copies]}}),
+        providers={"acme": {"targets": ["local", "slurm", "kubernetes"], "max_active": PROVIDER_SLOTS}},
+    )
+
+
+def verify(project, workers_killed):
+    """Hold a finished run to every promise, and return its number of rows."""
+    events = project.events()
+    assert [event for event in events if event[0] != "start"] == []
+    assert len(set(events)) == len(events), "a row started twice in one attempt"
+    collection, selected = project.collection(), project.read("ops/plan.json")["included_row_ids"]
+    assert (collection["accepted"], collection["problems"]) == (selected, []), "a row was lost"
+    finished_in = {}
+    for journal in project.root.glob("ops/attempts/*/journal.jsonl"):
+        for result in map(json.loads, journal.read_text().splitlines()):
+            if result.get("outcome") == "passed":
+                assert finished_in.setdefault(result["row_id"], result["attempt"]) == result["attempt"], (
+                    "finished twice"
+                )
+    for row_id in selected:
+        result, attempts = project.result(row_id), [int(event[2]) for event in events if event[1] == row_id]
+        if row_id in finished_in:
+            assert (result["outcome"], max(attempts)) == ("passed", finished_in[row_id]), "a finished row ran again"
+            assert (project.root / "rows" / row_id / "out").read_text() == row_id
+        else:
+            assert result["failure_class"] == "infrastructure" or result["blocker_category"] == "dependency_blocked"
+        assert workers_killed or (result["outcome"], len(attempts)) == ("passed", 1)
+    assert not project.files_holding(SECRET)
+    assert project.cli("check", project.root).returncode == (collection["verdict"] != "passed")
+    return len(selected)
+
+
+class Ledger:
+    def __init__(self, project):
+        self.path, self.seen = project.root / "ops/task-receipts.jsonl", b""
+
+    def must_have_only_grown(self):
+        now = self.path.read_bytes() if self.path.exists() else b""
+        assert now.startswith(self.seen)
+        self.seen = now
+
+
+def workers(project):
+    """This run's supervisors and lanes, on any backend whose nodes are this machine."""
+    plan = project.root / "ops/plan.json"
+    uid, found = json.loads(plan.read_text())["run_uid"][:10] if plan.exists() else None, []
+    for process in psutil.process_iter() if uid else ():
+        with contextlib.suppress(psutil.Error, OSError):
+            argv = process.cmdline()
+            if any("worker.supervisor" in word for word in argv) and "python" in Path(argv[0]).name:
+                spec = Path(f"/proc/{process.pid}/root") / argv[-1].lstrip("/")
+                found += [process] if uid in spec.read_text() else []
+    return found
+
+
+def at_random(project, draw, most, kill_workers, pace_s):
+    """Kill until the run is over or `most` kills are made, then let it finish."""
+    kills, ledger, driver = Counter(), Ledger(project), project.start()
+    while kills.total() < most and driver.poll() is None:
+        time.sleep(draw.uniform(0, pace_s))
+        victim = draw.choice(["driver", "worker", "worker", "everything"]) if kill_workers else "driver"
+        # A driver that is killed before it has read the Snakefile teaches nothing.
+        if victim != "worker" and "Using profile" not in driver.log.read_text():
+            continue
+        doomed = workers(project) if victim != "driver" else []
+        doomed = draw.sample(doomed, min(len(doomed), draw.randint(1, 2))) if victim == "worker" else doomed
+        for process in doomed:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        kills["worker"] += bool(doomed)
+        if victim != "worker" and driver.poll() is None:
+            driver.kill()
+            kills["driver"] += driver.wait() == -signal.SIGKILL
+            driver = project.start()
+        ledger.must_have_only_grown()
+    assert driver.wait() in (0, 1), driver.log.read_text()
+    ledger.must_have_only_grown()
+    return kills + Counter(rows=verify(project, kill_workers), runs=1)
+
+
+def at_step(folder, victim, step):
+    """Kill the driver or a worker at one exact step of a small run. Returns nothing once past the last step."""
+    with Project(folder / "project") as project:
+        project.site(box={"backend": "local", "max_active": 1})
+        prepare(project, 1, 0)
+        trap = TRAP.format(step=step, sprung=str(folder / "sprung"))
+        in_worker = f"import evalshard.backends.base as base; base._BOOT = {f'exec({trap!r}); '!r} + base._BOOT"
+        project.write("../hooks/sitecustomize.py", trap if victim == "driver" else in_worker)
+        project.env["PYTHONPATH"] = str(folder / "hooks")
+        project.run(code=None)
+        del project.env["PYTHONPATH"]
+        ledger = Ledger(project)
+        ledger.must_have_only_grown()
+        project.run()
+        ledger.must_have_only_grown()
+        rows = verify(project, workers_killed=victim == "worker")
+        return Counter({victim: 1, "rows": rows, "runs": 1}) if (folder / "sprung").exists() else None
+
+
+def campaign(make_project, kills, seed, copies=40, seconds=0.15, pace_s=0.5):
+    """`make_project(number)` gives a project whose site allows SLOTS tasks."""
+    draw, total = random.Random(seed), Counter()
+    while (left := kills - total["driver"] - total["worker"]) > 0:
+        with make_project(total["runs"]) as project:
+            prepare(project, copies, seconds)
+            total += at_random(project, draw, left, total["runs"] % 3 != 1, pace_s)
+    return total
+
+
+def local_projects(folder):
+    def make(number):
+        project = Project(folder / str(number) / "project")
+        project.site(box={"backend": "local", "max_active": SLOTS})
+        return project
+
+    return make
+
+
+def every_step(folder, stride=1):
+    total = Counter()
+    for victim in ("driver", "worker"):
+        for step in itertools.count(1, stride):
+            if not (counted := at_step(folder / f"{victim}-{step}", victim, step)):
+                break
+            total += counted
+    return total
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--steps", action="store_true", help="kill at every step in turn, instead of at random")
+    args = parser.parse_args()
+    # Kept if a promise is broken, so that the run can be looked at.
+    where = Path(tempfile.mkdtemp(prefix="campaign-"))
+    print(f"working in {where}", flush=True)
+    print(dict(every_step(where) if args.steps else campaign(local_projects(where), args.kills, args.seed)))
+    shutil.rmtree(where)

@@ -1,0 +1,17 @@
+"""A quick slice of the campaign that docs/reliability.md reports in full."""
+
+import pytest
+
+from campaign import campaign, every_step, local_projects
+
+
+def test_random_kills_lose_repeat_and_leak_nothing(tmp_path):
+    total = campaign(local_projects(tmp_path), kills=10, seed=7)
+    assert total["driver"] + total["worker"] >= 10
+
+
+@pytest.mark.slow
+def test_kills_between_exact_steps_lose_repeat_and_leak_nothing(tmp_path):
+    total = every_step(tmp_path, stride=9)
+    assert total["driver"] > 5
+    assert total["worker"] > 0
