@@ -15,7 +15,7 @@ from evalshard.verify import recorded_files
 
 EXIT_CODES: dict[Verdict, int] = {"passed": 0, "failed": 1, "incomplete": 2, "rejected": 3}
 # A row that ended so measured nothing.
-_UNMEASURED = ("preemption", "infrastructure", "provider_outage", "quota_exhausted", "harness")
+UNMEASURED = ("preemption", "infrastructure", "provider_outage", "quota_exhausted", "harness")
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def _barriers(run: Run, counts: Counter[str], results: dict[str, RowResult], rej
     if lost := [
         row_id
         for row_id, result in results.items()
-        if result.outcome == "failed" and result.failure_class in _UNMEASURED
+        if result.outcome == "failed" and result.failure_class in UNMEASURED
     ]:
         yield f"{count(len(lost), 'row')} measured nothing ({some(lost, 3)})"
     if run.retried:
