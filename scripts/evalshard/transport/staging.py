@@ -124,6 +124,9 @@ class Stager:
                 members.pop(str(parent), None)  # A link to a data folder, which is not there in a task.
             up = "../" * (path.count("/") + 4)
             members[path] = Link(f"{up}{self.asset(name).key}/{store.DATA}")
+        if self.plan.roboclaws and not any(name.partition("/")[0] == ".venv" for name in members):
+            # Its commands begin with .venv/bin/python, which git ignores and only the image can supply.
+            members[".venv"] = Link(self.plan.roboclaws.image_venv)
         return Bundle.of("code", members, known)
 
     def _place(self, name: str) -> PurePosixPath:
