@@ -1,6 +1,7 @@
 """Sends one pool's recorded tasks and follows each to its end, whoever started it."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ import msgspec
 from evalshard import files
 from evalshard.backends.base import Backend, Later, Refused, Status, Submitted, Task, Unreachable, Unsure
 from evalshard.config import Stall
+from evalshard.errors import some
 from evalshard.history import Attempt
 from evalshard.journal import Journal
 from evalshard.lifecycle.readiness import blocked
@@ -19,6 +21,8 @@ from evalshard.verify import Proof
 from evalshard.worker import evidence
 
 BACKOFF = 1.5
+# After a submission, polls start again at this share of the driver's age, so a long run that keeps sending asks rarely.
+MATURITY = 0.2
 UNSENT, LOST = "unsent", "lost"
 
 
@@ -51,8 +55,9 @@ class Pace:
         self.interval = min(self.bounds[1], max(self.bounds[0], self.interval * BACKOFF))
         self.due = now + self.interval
 
-    def hurry(self, now: float) -> None:
-        self.interval, self.due = 0, min(self.due, now + self.bounds[0])
+    def hurry(self, now: float, least: float = 0) -> None:
+        self.interval = min(least, self.bounds[1])
+        self.due = min(self.due, now + max(self.bounds[0], self.interval))
 
 
 @dataclass(kw_only=True)
@@ -72,6 +77,9 @@ class Tracker:
 
     def __post_init__(self) -> None:
         self.polls, self.sends = Pace(self.backend.poll_s), Pace(self.backend.poll_s)
+        self.began = self.clock()
+        # Shards by their new flag, so that a whole array that waits for one reason takes one line.
+        self._news: dict[str, list[str]] = defaultdict(list)
 
     def follow(self, task: Task, attempt: Attempt, phase: str) -> None:
         self.live[task.name] = Live(task, attempt, phase, self.clock())
@@ -147,7 +155,7 @@ class Tracker:
         live.task.task_id = answer.task_id
         self.run.ledger.append(self.run.receipt("submitted", live.attempt, task_id=answer.task_id, state=state))
         self._enter(live, Status("queued"))
-        self.polls.hurry(self.clock())
+        self.polls.hurry(self.clock(), MATURITY * (self.clock() - self.began))
         self.troubled("")
 
     def _refused(self, live: Live, refused: Refused) -> None:
@@ -181,6 +189,9 @@ class Tracker:
             for live in watched:
                 self._enter(live, statuses.get(live.task.name, Status("unknown")))
                 self._watch(live)
+            while self._news:
+                flag, shard_ids = self._news.popitem()
+                self.tell(f"{some(shard_ids)} {flag}")
             doomed = [live.task for live in watched if live.attempt.stop and live.phase != "ended"]
             if doomed:
                 self.backend.stop(doomed)
@@ -206,8 +217,10 @@ class Tracker:
             flag += status.reason
         if live.phase in ("queued", "running") and flag != live.attempt.flag:
             self.run.ledger.append(self.run.receipt("flagged", live.attempt, state=live.phase, reason=flag, row_ids=()))
-            if flag:
-                self.tell(flag if live.phase == "running" else f"{live.task.shard_id} {flag}")
+            if flag and live.phase == "running":
+                self.tell(flag)
+            elif flag:
+                self._news[flag].append(live.task.shard_id)
         if live.phase == "ended":
             return
         if self.stopping:
@@ -264,6 +277,8 @@ class Tracker:
 
     def _drop(self, live: Live, proofs: dict[str, Proof]) -> None:
         del self.live[live.task.name]
+        # At a submit limit, this task's place is free now.
+        self.sends.due = min(self.sends.due, self.clock() + self.backend.poll_s[0])
         self.closed(live, proofs)
 
 
