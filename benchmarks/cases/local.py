@@ -1,0 +1,87 @@
+"""Many tiny rows on this machine, beside the tools that people use for that today. Needs GNU parallel."""
+
+from functools import partial
+from pathlib import Path
+
+from harness import BIN, Bench, peers, project, snakemake, timed
+
+CORES = "2"
+TUNED = [
+    "--cores",
+    CORES,
+    "--scheduler",
+    "greedy",
+    "--max-jobs-per-timespan",
+    "100000/1s",
+    "--nolock",
+    "--drop-metadata",
+    "--quiet",
+    "all",
+]
+RULE_PER_ROW = """
+rule all:
+    input: expand("out/{i}.log", i=range(%d))
+rule row:
+    output: "out/{i}.log"
+    shell: "/bin/echo {wildcards.i} > {output} 2>&1"
+"""
+HYPERQUEUE = """
+import sys
+from hyperqueue import Job, LocalCluster
+from hyperqueue.cluster import WorkerConfig
+with LocalCluster() as cluster:
+    cluster.start_worker(WorkerConfig(cores=2))
+    client, job = cluster.client(), Job()
+    for i in range(int(sys.argv[1])):
+        job.program(["/bin/echo", str(i)], stdout=f"out/{i}.out", stderr=f"out/{i}.err")
+    assert client.wait_for_jobs([client.submit(job)])
+"""
+
+
+def echo_project(folder: Path, rows: int) -> Path:
+    return project(folder, {"id": "r{i}", "matrix": {"i": {"range": [0, rows]}}, "command": "/bin/echo {i}"})
+
+
+def ours(rows: int, folder: Path, *arguments: str) -> float:
+    return snakemake(echo_project(folder, rows), "--cores", CORES, *arguments)
+
+
+def piped(command: str, rows: int, folder: Path) -> float:
+    return timed(["sh", "-c", f"seq {rows} | {command}"], folder)
+
+
+def rule_per_row(rows: int, folder: Path, *arguments: str) -> float:
+    """In an environment of its own, so that it does not pay for importing our plugins."""
+    (folder / "Snakefile").write_text(RULE_PER_ROW % rows)
+    return timed([peers("snakemake==9.27.*") / "snakemake", *arguments, *TUNED], folder)
+
+
+def hyperqueue(rows: int, folder: Path) -> float:
+    return timed([peers("hyperqueue") / "python", "-c", HYPERQUEUE, str(rows)], folder)
+
+
+def one_job(folder: Path) -> float:
+    (folder / "Snakefile").write_text('rule one:\n    output: "one"\n    shell: "touch {output}"\n')
+    return timed([BIN / "snakemake", *TUNED], folder)
+
+
+def resumed(folder: Path) -> float:
+    ours(10_000, folder)
+    return snakemake(folder)
+
+
+def run(bench: Bench) -> None:
+    parallel = partial(piped, "parallel --will-cite -j2 --joblog joblog --results results /bin/echo {} > /dev/null")
+    xargs = partial(piped, "xargs -P2 -n1 /bin/echo > /dev/null")
+    many = {"evalshard": ours, "xargs -P2, keeps nothing": xargs, "GNU parallel": parallel, "HyperQueue": hyperqueue}
+    bench.compare("10,000 /bin/echo rows", {name: partial(each, 10_000) for name, each in many.items()})
+    few = {"evalshard": ours, "GNU parallel": parallel, "rule-per-row Snakemake": rule_per_row}
+    bench.compare("1,000 /bin/echo rows", {name: partial(each, 1_000) for name, each in few.items()})
+    bench.compare(
+        "dry run",
+        {
+            "evalshard, 100,000 rows": lambda folder: ours(100_000, folder, "-n"),
+            "rule-per-row Snakemake, 10,000 rows": lambda folder: rule_per_row(10_000, folder, "-n"),
+        },
+    )
+    bench.compare("resume of a finished 10,000-row run", {"a one-job Snakemake run": one_job, "evalshard": resumed})
