@@ -203,7 +203,7 @@ def conclude(run: Run, earlier: tuple[str, Audit] | None = None) -> Collected:
     report.write(collected)
     for line in summary.terminal_lines(collected):
         say(line)
-    say(f"Report: {run.layout.markdown}")
+    say(f"Report: {run.layout.html}")
     return collected
 
 

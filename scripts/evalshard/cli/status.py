@@ -101,4 +101,4 @@ def _lines(run: Run, status: dict[str, Any], progress: Progress) -> Iterator[str
     for (state, failure_class, detail), row_ids in list(alike.items())[:MOST_LINES]:
         yield f"  {state}  {some(row_ids)}" + f"  ({failure_class}: {detail})" * bool(detail)
     if status["verdict"]:
-        yield f"Report: {run.layout.markdown}"
+        yield f"Report: {run.layout.html}"

@@ -7,14 +7,16 @@ from msgspec.structs import replace
 from evalshard import files
 from evalshard.collect import Collected
 from evalshard.records import Receipt
-from evalshard.report import markdown, merged
+from evalshard.report import merged
 from evalshard.roboclaws import reports as roboclaws
 from evalshard.verify import recorded_files
 
 
 def render(collected: Collected) -> dict[Path, bytes]:
-    layout = collected.run.layout
-    return {layout.merged: merged.render(collected), layout.markdown: markdown.render(collected)}
+    # Here, so that commands which only print a summary do not load it.
+    from evalshard.report import scored
+
+    return {collected.run.layout.merged: merged.render(collected), **scored.render(collected)}
 
 
 def write(collected: Collected) -> None:

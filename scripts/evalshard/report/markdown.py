@@ -8,6 +8,8 @@ from evalshard import files
 from evalshard.collect import Collected
 from evalshard.errors import plain, some
 from evalshard.report import summary
+from evalshard.report.causes import Cause
+from evalshard.scores.grid import Grid, title, words
 
 MOST_FAILURES = 1000
 MOST_ROWS = 1000
@@ -31,23 +33,39 @@ def fenced(log: str) -> str:
     return f"{fence}text\n{plain(log)}\n{fence}\n"
 
 
-def render(collected: Collected) -> bytes:
-    sections = (_verdict, _outcomes, _failures, _proof, _rows, _identities)
-    return "\n".join(line for section in sections for line in section(collected)).encode()
+def render(collected: Collected, grid: Grid, failures: list[Cause]) -> bytes:
+    sections = (
+        _verdict(collected),
+        _scores(grid),
+        _outcomes(collected),
+        _failures(collected, failures),
+        _proof(collected),
+        _rows(collected),
+        ["## Identities\n", *table(["What", "Digest"], summary.identities(collected.run).items())],
+    )
+    return "\n".join(line for section in sections for line in section).encode()
 
 
 def _verdict(collected: Collected) -> Iterator[str]:
-    collection, history = collected.collection, collected.run.history
+    collection, notes = collected.collection, summary.notes(collected, MOST_FAILURES)
     yield f"# {text(collection.run_id)}\n"
+    if mark := summary.engineering_check(collected.run.plan):
+        yield f"**{text(mark)}**\n"
     yield f"**{summary.headline(collection)}** {text(summary.standing(collection))}\n"
-    retries = {receipt.chain: receipt for receipt in history.retries.values()}.values()
-    notes = [
-        *map(summary.describe, collection.problems[:MOST_FAILURES]),
-        *summary.cautions(collected),
-        *(f"On a resume, {receipt.reason}." for receipt in history.changes),
-        *(f"Retried {some(receipt.row_ids)}. Reason: {receipt.reason}" for receipt in retries),
-    ]
     yield from [*(f"- {text(note)}" for note in notes), ""] if notes else []
+
+
+def _scores(grid: Grid) -> Iterator[str]:
+    if not grid.cells:
+        return
+    lines = [[*labels, *[""] * len(grid.columns)] for labels in grid.lines[:MOST_ROWS]]
+    for _, cell, line, column in grid.cells:
+        if line < MOST_ROWS:
+            lines[line][len(grid.down) + column] = words(cell)
+    yield f"## Scores\n\n{text(grid.caption)}\n"
+    yield from table([*grid.down, *map(title, grid.columns)], lines)
+    if len(grid.lines) > MOST_ROWS:
+        yield f"These are the first {MOST_ROWS:,} of {len(grid.lines):,} lines; report.html has them all.\n"
 
 
 def _outcomes(collected: Collected) -> Iterator[str]:
@@ -60,20 +78,22 @@ def _outcomes(collected: Collected) -> Iterator[str]:
     yield from table(["Outcome", "Class", "Rows"], ((*key, number) for key, number in classes.most_common()))
 
 
-def _failures(collected: Collected) -> Iterator[str]:
-    found, shown = summary.troubles(collected), 0
-    if found:
+def _failures(collected: Collected, failures: list[Cause]) -> Iterator[str]:
+    shown = 0
+    if failures:
         yield "## Rows that did not pass\n"
-    for trouble in found:
-        yield f"### {text(f'{trouble.outcome} ({trouble.failure_class}): {trouble.detail}')}\n"
-        detailed = trouble.row_ids[: max(0, MOST_FAILURES - shown)] if trouble.outcome == "failed" else []
+    for cause in failures:
+        yield f"### {text(cause.title)}\n"
+        if cause.error:
+            yield f"First traceback, of row {text(cause.row_ids[0])}:\n\n{fenced(cause.excerpt)}"
+        detailed = cause.row_ids[: max(0, MOST_FAILURES - shown)] if cause.outcome == "failed" else []
         shown += len(detailed)
         for row_id in detailed:
             logs = summary.last_lines(collected.run, row_id, LOG_LINES)
             yield from [] if logs else [f"Row {text(row_id)} printed nothing.\n"]
             for name, lines in logs.items():
                 yield f"Row {text(row_id)}, end of {name}:\n\n{fenced(lines)}"
-        if rest := trouble.row_ids[len(detailed) :]:
+        if rest := cause.row_ids[len(detailed) :]:
             yield f"Rows: {text(some(rest, MOST_ROWS))}\n"
 
 
@@ -113,16 +133,3 @@ def _rows(collected: Collected) -> Iterator[str]:
         )
         lines.append((row_id, state, *ran, ", ".join(note for note in notes if isinstance(note, str) and note)))
     yield from table(["Row", "Outcome", "Pool", "Attempt", "Time", "Note"], lines)
-
-
-def _identities(collected: Collected) -> Iterator[str]:
-    plan = collected.run.plan
-    identities = {
-        f"Manifest {plan.manifest_name}": plan.source_manifest_sha256,
-        "Scoped manifest": plan.scoped_manifest_sha256,
-        "Commit": plan.code.commit and plan.code.commit + " with uncommitted changes" * plan.code.dirty,
-        "Snapshot": plan.code.snapshot_sha256,
-        **{f"Asset {name}": asset.sha256 for name, asset in plan.assets.items()},
-    }
-    yield "## Identities\n"
-    yield from table(["What", "Digest"], (item for item in identities.items() if item[1]))
