@@ -4,7 +4,6 @@ import contextlib
 import os
 import random
 import shutil
-import signal
 import socket
 import subprocess
 import tempfile
@@ -60,20 +59,18 @@ class SlurmLab:
         if self._temporary:
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _script(self, verb):
-        done = subprocess.run([SCRIPT, verb], env=os.environ | self._settings, capture_output=True, text=True)
+    def _script(self, *words):
+        done = subprocess.run([SCRIPT, *words], env=os.environ | self._settings, capture_output=True, text=True)
         if done.returncode:
-            raise RuntimeError(f"slurm-lab {verb} failed:\n{done.stderr[-3000:]}")
+            raise RuntimeError(f"slurm-lab {words[0]} failed:\n{done.stderr[-3000:]}")
 
     def up(self):
         """Start whatever is not running, which also ends an outage."""
         self._script("up")
 
-    def kill(self, daemon, number=signal.SIGTERM):
-        """Begin an outage of slurmctld, slurmdbd, n1 or n2. Returns the process ID."""
-        pid = int((self.folder / f"run/{daemon}.pid").read_text())
-        os.kill(pid, number)
-        return pid
+    def stop(self, daemon):
+        """Begin an outage of slurmctld, slurmdbd, n1 or n2."""
+        self._script("stop", daemon)
 
     def run(self, command, *arguments, cwd=None):
         """Run one of SLURM's commands, and return what it printed."""

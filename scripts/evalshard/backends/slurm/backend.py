@@ -157,7 +157,7 @@ class SlurmBackend(Backend):
                 yield from zip(array, self._element_ids(array, answer), strict=True)
             else:
                 yield from ((task, answer) for task in array)
-                if not isinstance(answer, Refused):
+                if isinstance(answer, Unsure) or (isinstance(answer, Later) and sbatch.holds_for_all(answer)):
                     yield from ((task, Later(answer.reason)) for each in waiting for task in each)
                     return
 

@@ -55,6 +55,7 @@ _FIELDS = {
     "elapsed": ("TimeUsed", "Elapsed"),
     "limit": ("TimeLimit", "Timelimit"),
     "stdout": ("STDOUT", ""),
+    "stderr": ("STDERR", ""),
     "work_dir": ("WorkDir", "WorkDir"),
     "dependency": ("Dependency", ""),
     "comment": ("Comment", "Comment"),
@@ -92,6 +93,7 @@ class Job:
     elapsed_s: int | None = None
     limit_s: int | None = None
     stdout: str = ""
+    stderr: str = ""
     work_dir: str = ""
     dependency: str = ""
     comment: str = ""
@@ -230,6 +232,7 @@ def _job(fields: Mapping[str, str]) -> Job:
         elapsed_s=seconds(fields["elapsed"]),
         limit_s=seconds(fields["limit"]),
         stdout=_log_path(text("stdout"), fields),
+        stderr=_log_path(text("stderr"), fields),
         work_dir=text("work_dir"),
         dependency=text("dependency"),
         comment=text("comment"),

@@ -65,6 +65,11 @@ def answer(done: subprocess.CompletedProcess[str]) -> Submitted | Later | Refuse
     return Later(said) if _PASSING.search(verdict) else Refused(said)
 
 
+def holds_for_all(later: Later) -> bool:
+    """A drained partition holds up only its own jobs."""
+    return "not available" not in later.reason
+
+
 class Sbatch:
     """Each sbatch inherits a lock, so that a later driver can tell when one has outlived its own driver."""
 
