@@ -17,6 +17,8 @@ from evalshard.worker.credentials import Mask, credentials
 
 WRAPPERS = Path(__file__).parent / "wrappers"
 NOT_RUNNABLE = (126, 127)
+# How wrappers/common.sh says so.
+NOT_FOUND = "cml was not found"
 _ESCAPES = re.compile(r"\x1b(\[[0-9;?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 _ADDRESS = re.compile(r"\b[a-z]+://\S+|\b\d+(\.\d+){3}(:\d+)?|(?<=lookup )[\w.-]+")
 
@@ -103,3 +105,12 @@ def call(client: Client, name: Wrapper, *arguments: str, timeout_s: float = 0) -
     if reply.code:
         raise (NotInstalled if reply.code in NOT_RUNNABLE else Unreachable)(f"{name}: {gist(reply.text)}")
     return reply.text
+
+
+def transfer(client: Client, verb: str, *arguments: str) -> dict[str, Any]:
+    """The transfer tool's reply. It has succeeded only if its exit status and its reply both say so."""
+    text = call(client, "transfer", verb, *arguments, timeout_s=0 if verb == "probe" else client.transfer_timeout_s)
+    reply = json_with("status", text)
+    if reply is None or reply["status"] != "ok" or reply.get("exit_code") != 0:
+        raise Unreachable(f"the transfer tool could not {verb}: {gist(json.dumps(reply) if reply else text)}")
+    return reply

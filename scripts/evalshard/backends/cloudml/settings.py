@@ -3,11 +3,15 @@
 import re
 from typing import Annotated, Literal
 
+from msgspec import Meta
+
 from evalshard.documents import Checked, about
 
 Argv = tuple[str, ...]
 Meaning = Literal["queued", "running", "finished", "failed", "cancelled", "infrastructure", "preemption"]
 Wrapper = Literal["submit", "describe", "logs", "stop", "query", "transfer"]
+
+AbsolutePath = Annotated[str, Meta(pattern=r"^(/(?!\.\.?(/|$))[^/\x00]+)+/?$")]
 
 
 class Guesses(Checked, frozen=True, kw_only=True):
@@ -77,3 +81,25 @@ class Client(Checked, frozen=True, kw_only=True):
     timeout_s: Annotated[float, about("How long cml gets to answer.", gt=0)] = 120
     transfer_timeout_s: Annotated[float, about("How long an upload or download may take.", gt=0)] = 3600
     guesses: Annotated[Guesses, about("What is assumed of cml.")] = Guesses()
+
+
+class Storage(Checked, frozen=True, kw_only=True):
+    """The JuiceFS volume through which inputs and results travel."""
+
+    volume: Annotated[str, about("The volume's name.")] = ""
+    cluster: Annotated[str, about("Its JuiceFS cluster.")] = ""
+    path: Annotated[AbsolutePath, about("The folder on it that evalshard uses.")] = "/evalshard"
+    secrets_path: Annotated[AbsolutePath, about("The folder for tasks' env files.")] = "/evalshard-secrets"
+    mounted_at: Annotated[str, about("Where this machine has the volume mounted, if it has.")] = ""
+    console_url: Annotated[str, about("Otherwise, the console address that the transfer tool is given.")] = ""
+
+    def __post_init__(self) -> None:
+        if f"{self.secrets_path}/".startswith(f"{self.path.rstrip('/')}/staged/"):
+            raise ValueError("`secrets_path` lies in staged/, which every task mounts; choose a folder outside it")
+
+
+class Legacy(Checked, frozen=True, kw_only=True):
+    """Runs Roboclaws' own CloudML worker instead of ours. The site stages its code and assets."""
+
+    command: Annotated[str, about("The bash command that starts it.", min_length=1)]
+    mounts: Annotated[dict[AbsolutePath, AbsolutePath], about("For each read-only mount, its path on the volume.")] = {}

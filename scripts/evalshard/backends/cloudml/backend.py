@@ -1,0 +1,242 @@
+"""The CloudML backend. It never deletes a task or a remote file."""
+
+import contextlib
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from evalshard import files, images
+from evalshard.backends import base
+from evalshard.backends.base import Context, Later, Refused, Status, Submitted, Task, Unreachable, Unsure
+from evalshard.backends.cloudml import calls, legacy, preflight, queries, render, submission
+from evalshard.backends.cloudml.pool import CloudMLPool
+from evalshard.errors import Refusal
+from evalshard.manifest.model import Row
+from evalshard.records import Spec
+from evalshard.transport.juicefs import JuiceFSTransport, Mounted, ThroughTool, Torn, Volume
+from evalshard.transport.staging import Stager, output_prefix
+from evalshard.worker import evidence
+from evalshard.worker.bootstrap import BAD_INPUT
+from evalshard.worker.supervisor import ALREADY_STARTED
+
+LOG_LINES = 2000
+DOWNLOADS = 3
+# In an attempt's folder: the digest that the tag had once the pod had its image, or what was wrong with it.
+IMAGE_NOTE = "image.txt"
+
+
+class CloudMLBackend(base.Backend):
+    def __init__(self, context: Context, pool: CloudMLPool) -> None:
+        super().__init__(context)
+        self.pool, self.client, self.guesses = pool, pool.client, pool.client.guesses
+        self.poll_s, self.latency_s = pool.poll_s, self.guesses.visible_within_s
+        storage = pool.storage
+        volume: Volume = (
+            Mounted(Path(storage.mounted_at).expanduser())
+            if storage.mounted_at
+            else ThroughTool(partial(calls.transfer, self.client), storage.console_url, storage.cluster, storage.volume)
+        )
+        self.transport = JuiceFSTransport(volume, storage.path)
+        self._stager = Stager(context, pool.scratch)
+        # That worker runs only the harness's rows, so a route probe on its pool is run by ours.
+        self._is_legacy = bool(pool.legacy and context.plan.roboclaws and context.plan.roboclaws.entry == "harness")
+        self._evidence = dict(context.plan.preflight.get(context.name, {}))
+        # By task name: its last description, when its heartbeat was read and what it was, and when it was fetched.
+        self._described: dict[str, queries.Described] = {}
+        self._beats: dict[str, tuple[float, object]] = {}
+        self._fetches: dict[str, float] = {}
+        self._torn: Counter[str] = Counter()
+
+    def labels(self) -> dict[str, str]:
+        pool = self.pool
+        resource = f"{'GPU' if pool.gpus else 'CPU'}, {pool.guarantee}" + ", preemptible" * pool.is_preemptible
+        return {"workspace": self._evidence.get("context") or "unknown", "resource": resource}
+
+    def preflight(self, rows: Sequence[Row]) -> base.Preflight:
+        pool = self.pool
+        try:
+            preflight.require_fit(pool, self.context.name, self.context.plan)
+            self._evidence |= preflight.survey(pool, min(map(pool.units_for, rows), default=1))
+            digest = preflight.image_digest(pool, self._evidence.get("image_digest", ""))
+            self._evidence |= {"image_digest": digest, "image_checked": pool.check_image}
+            self.transport.stage([] if self._is_legacy else [self._stager.worker, self._stager.code])
+        except (Refusal, calls.NotInstalled) as error:
+            return base.Preflight(self._evidence, {row.id: Refused(str(error)) for row in rows})
+        return base.Preflight(self._evidence)
+
+    def _stager_for(self, spec: Spec) -> Stager:
+        self._stager.root = f"{self.pool.scratch.rstrip('/')}/{spec.task}"
+        return self._stager
+
+    def adapt(self, spec: Spec, row: Row) -> Spec:
+        stager = self._stager_for(spec)
+        if self._is_legacy:
+            return replace(spec, out=f"{stager.root}/out")
+        return stager.adapt(replace(spec, contained=True), f"{stager.root}/out")
+
+    def render(self, task: Task) -> str:
+        if self._is_legacy:
+            return legacy.document(self.pool, task)
+        return render.with_our_worker(self.pool, task, self._stager_for(task.spec).cargo(task.spec))
+
+    def submit(self, tasks: Sequence[Task]) -> Iterable[tuple[Task, submission.Answer]]:
+        """One at a time, so that a refusal for quota, or a lost reply, is the last thing sent."""
+        rest: Later | Refused | None = None
+        for task in tasks:
+            answer = rest or self._prepare(task) or submission.send(self.client, task)
+            if isinstance(answer, Later | Unsure):
+                rest = Later(answer.reason)
+            elif isinstance(answer, Refused) and answer.whole_pool:
+                rest = answer
+            yield task, answer
+
+    def _prepare(self, task: Task) -> Later | Refused | None:
+        """Put on the volume all that the task will mount."""
+        spec = task.spec
+        try:
+            self._require_limits(task)
+            if absent := [name for name in spec.secrets if not os.environ.get(name)]:
+                raise Refusal(f"{', '.join(absent)} must be set in the environment")
+            self.transport.stage([] if self._is_legacy else self._stager_for(spec).cargo(spec).bundles)
+            self.transport.reserve(output_prefix(spec))
+            preflight.image_digest(self.pool, spec.identity.expected_image_digest)
+            if spec.secrets:
+                values = {name: os.environ[name] for name in spec.secrets}
+                self.transport.put_secrets(render.secrets_path(self.pool, spec), values)
+        except (Refusal, calls.NotInstalled) as error:
+            return Refused(str(error))
+        except Unreachable as error:
+            return Later(str(error))
+        return None
+
+    def _require_limits(self, task: Task) -> None:
+        sent = render.saved(task)
+        sizes = {"name_limit": len(sent["jobName"]), "command_limit": len(sent["imageConfig"]["imageCommand"].encode())}
+        for key, size in sizes.items():
+            if size > getattr(self.guesses, key):
+                raise Refusal(f"the task needs {size} bytes, and client.guesses.{key} is {getattr(self.guesses, key)}")
+
+    def find(self, tasks: Sequence[Task]) -> Mapping[str, Submitted | Unsure]:
+        return submission.find(self.client, tasks, self.context.layout.root)
+
+    def poll(self, tasks: Sequence[Task]) -> Mapping[str, Status]:
+        """`describe` takes one task, so here it is `max_active` that bounds the queries."""
+        answers = queries.describe_all(self.client, [task.task_id for task in tasks])
+        image_fault = cache(self._image_fault)
+        statuses = {}
+        for task in tasks:
+            try:
+                statuses[task.name] = self._with_image(task, self._status(task, answers[task.task_id]), image_fault)
+            except Unreachable as error:
+                statuses[task.name] = Status("unknown", str(error))
+        if all(status.phase == "unknown" for status in statuses.values()):
+            raise Unreachable(statuses[tasks[0].name].reason)
+        return statuses
+
+    def _status(self, task: Task, answer: queries.Described | Unreachable) -> Status:
+        if isinstance(answer, Unreachable):
+            status = Status("unknown", str(answer))
+        elif answer.name not in ("", task.name):
+            return Status("unknown", f"{task.task_id} is the job {answer.name}, not {task.name}")
+        else:
+            self._described[task.name] = answer
+            status = queries.status(answer, self.guesses)
+        if status.phase == "unknown" and self.transport.has_output(output_prefix(task.spec)):
+            return Status("ended", "its results are on the volume")
+        if status.phase == "ended" and status.exit_code == BAD_INPUT:
+            return Status("ended", "a staged input is damaged; task.log says which", "blocked", BAD_INPUT)
+        if status.phase == "ended" and status.exit_code == ALREADY_STARTED and self.pool.is_preemptible:
+            return Status("ended", "CloudML started its pod a second time", "preemption", ALREADY_STARTED)
+        return status
+
+    def _image_fault(self, digest: str) -> str:
+        try:
+            preflight.image_digest(self.pool, digest)
+        except images.Denied as error:
+            raise Unreachable(str(error)) from None
+        except Refusal as error:
+            return str(error)
+        return ""
+
+    def _with_image(self, task: Task, status: Status, image_fault: Callable[[str], str]) -> Status:
+        """A queued task pulls its tag long after it was sent, so the tag is looked up again once it has begun."""
+        note, digest = task.folder / IMAGE_NOTE, task.spec.identity.expected_image_digest
+        by_tag = self.pool.check_image and not self.guesses.image_by_digest
+        if by_tag and status.phase in ("running", "ended") and status.cause != "cancelled" and not note.exists():
+            files.write(note, (image_fault(digest) or digest).encode())
+        if fault := _noted_fault(task):
+            return Status(status.phase, fault, "blocked", status.exit_code, must_stop=True)
+        return status
+
+    def stop(self, tasks: Sequence[Task]) -> None:
+        failure = None
+        for task in tasks:
+            # One that has not been described as ours may be someone else's, recorded by mistake.
+            if task.name in self._described and self._described[task.name].state != "stopping":
+                try:
+                    calls.call(self.client, "stop", task.task_id)
+                except Unreachable as error:
+                    failure = error
+        if failure:
+            raise failure
+
+    def _pod_log(self, task: Task, lines: int) -> str:
+        described = self._described.get(task.name)
+        return queries.logs(self.client, described, lines) if described else ""
+
+    def logs(self, task: Task) -> str:
+        """The pod's log, or once the pod is gone, the copy that it wrote to the volume."""
+        with contextlib.suppress(Unreachable):
+            if text := self._pod_log(task, LOG_LINES):
+                return text
+        volume, path = self.transport.volume, self.transport.path(output_prefix(task.spec), render.LOG_FOLDER)
+        if not volume.present(path, [render.LOG]):
+            return ""
+        with volume.reading(path) as folder:
+            return files.tail(folder / render.LOG, LOG_LINES, 1 << 20) + "\n"
+
+    def heartbeat(self, task: Task) -> object:
+        """The worker prints the time as it beats. A log that cannot be read must not count as silence."""
+        read_at, beat = self._beats.get(task.name, (time.monotonic(), None))
+        if time.monotonic() - read_at >= task.spec.stall_s / 6:
+            read_at, beat = time.monotonic(), object()
+            with contextlib.suppress(Unreachable):
+                if self._described[task.name].pod:
+                    beats = [line for line in self._pod_log(task, 20).splitlines() if render.ALIVE in line]
+                    beat = "".join(beats[-1:])
+        self._beats[task.name] = (read_at, beat)
+        return beat
+
+    def stalled(self, task: Task) -> Collection[str]:
+        beat = self._beats.get(task.name, (0, None))[1]
+        return beat.split(evidence.STALLED)[1:] if isinstance(beat, str) else ()
+
+    def fetch(self, task: Task) -> None:
+        too_soon = time.monotonic() < self._fetches.get(task.name, -math.inf) + self.poll_s[0]
+        if too_soon or _noted_fault(task) or (task.folder / evidence.MARKER).exists():
+            return
+        try:
+            self.transport.download(output_prefix(task.spec), task.folder)
+            if not (task.folder / evidence.JOURNAL).exists():
+                legacy.download(self.transport, task)
+        except Torn as error:
+            self._torn[task.name] += 1
+            if self._torn[task.name] < DOWNLOADS:
+                raise
+            files.write(task.folder / "refused-output.log", f"{error}\n".encode())
+        self._fetches[task.name] = time.monotonic()
+
+    def release(self, task: Task) -> None:
+        for known in (self._described, self._beats, self._fetches):
+            known.pop(task.name, None)
+
+
+def _noted_fault(task: Task) -> str:
+    note = (files.read_if_there(task.folder / IMAGE_NOTE) or b"").decode(errors="replace")
+    return "" if note == task.spec.identity.expected_image_digest else note

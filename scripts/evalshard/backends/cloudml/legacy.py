@@ -1,0 +1,190 @@
+"""Roboclaws' own CloudML worker: the script that starts it, and its tar and marker made into an attempt of ours.
+
+Its marker has no run, attempt or digest of the manifest. Those come from the saved YAML and spec, which the receipt
+vouches for. Whatever the marker or a result does say is carried over, so verification rejects a disagreement.
+"""
+
+import os
+import shlex
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from evalshard import files
+from evalshard.backends.base import Task
+from evalshard.backends.cloudml import render
+from evalshard.backends.cloudml.pool import CloudMLPool
+from evalshard.records import RowResult, Spec
+from evalshard.transport.base import LINK_DEPTH, receive_folder
+from evalshard.transport.juicefs import SECRETS_FILE, JuiceFSTransport
+from evalshard.transport.staging import output_prefix
+from evalshard.worker import archives, evidence, harness, lane, slots
+
+ARCHIVE, KEPT = "shard-output.tar", "legacy"
+PREFIX = "ROBOCLAWS_CLOUDML_"
+# The harness leaves out of its results every word that holds this.
+_DROPPED = "/tmp/roboclaws-cloudml/"
+
+
+class LegacyMarker(Struct, frozen=True, kw_only=True):
+    """The keys that evalshard reads of the marker that Roboclaws' own CloudML worker writes."""
+
+    schema: Literal["roboclaws_eval_harness_cloudml_terminal_v1"]
+    shard_id: str
+    row_ids: tuple[str, ...]
+    worker_pool: str
+    exit_code: int
+    code_commit: str
+    asset_manifest_sha256: str = ""
+    expected_image_digest: str = ""
+
+
+class LegacyResult(Struct, frozen=True, kw_only=True):
+    """The keys that evalshard reads of a row_result.json in that worker's tar."""
+
+    row_id: str
+    shard_id: str
+    command: tuple[str, ...]
+    outcome: Literal["passed", "failed", "blocked"]
+    exit_code: int | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    duration_s: float = 0
+
+
+SCHEMAS = {"legacy-marker": LegacyMarker, "legacy-row-result": LegacyResult}
+
+
+def _command(spec: Spec, row_id: str, argv: tuple[str, ...]) -> list[str]:
+    return [slots.fill(word, {slots.ROW_DIR: f"{spec.out}/rows/{row_id}", **spec.inputs}) for word in argv]
+
+
+def document(pool: CloudMLPool, task: Task) -> str:
+    assert pool.legacy
+    spec, identity = task.spec, task.spec.identity
+    rows: dict[str, dict[str, Any]] = {}
+    for row in spec.rows:
+        own, *producers = row.harness_rows
+        command = _command(spec, row.id, row.argv)
+        moved = {"command": command, "command_display": shlex.join(command), "row_dir": f"{spec.out}/rows/{row.id}"}
+        rows |= {each["row_id"]: each for each in (*producers, own | moved)}
+    manifest = files.encode(spec.harness["manifest"] | {"output_dir": spec.out, "rows": list(rows.values())}).decode()
+    path = f"{os.path.dirname(spec.out)}/manifest.json"
+    values = {
+        "CODE_COMMIT": identity.code_commit,
+        "EXPECTED_IMAGE_DIGEST": identity.expected_image_digest,
+        "MANIFEST": path,
+        "ROW_IDS": ",".join(identity.row_ids),
+        "SHARD_ID": identity.shard_id,
+        "WORKER_POOL": identity.worker_pool,
+        "MAX_PARALLEL": "1",
+        "OUTPUT_DIR": spec.out,
+        "PROVIDER_ENV_FILE": f"{render.SECRETS}/{SECRETS_FILE}" if spec.secrets else "",
+    }
+    out, home, marker = shlex.quote(spec.out), f"{render.OUTPUT}/shards/{task.shard_id}", f"{task.shard_id}.json"
+    script = f"""\
+mkdir -p {out} {home}/markers
+printf %s {shlex.quote(manifest)} > {shlex.quote(path)}
+while date "+{render.ALIVE}%s"; do sleep {spec.heartbeat_s:g}; done &
+status=0
+bash -c {shlex.quote(pool.legacy.command)} || status=$?
+kill $!
+tar -cf {home}/{ARCHIVE} --hard-dereference -C {out} .
+cp {out}/markers/{marker} {home}/markers/partial
+mv {home}/markers/partial {home}/markers/{marker}
+exit $status
+"""
+    env = spec.environ | pool.env | {PREFIX + key: value for key, value in values.items()}
+    return render.document(pool, task, script, env, pool.legacy.mounts)
+
+
+def download(transport: JuiceFSTransport, task: Task) -> None:
+    """The marker is copied after the tar, so it tells that the prefix is finished."""
+    home, marker = transport.path(output_prefix(task.spec), "shards", task.shard_id), f"{task.shard_id}.json"
+    if transport.volume.present(f"{home}/markers", [marker]):
+        with transport.volume.reading(home) as copy:
+            accept(task, copy / ARCHIVE, copy / "markers" / marker)
+
+
+def accept(task: Task, archive: Path, marker_path: Path) -> None:
+    with tempfile.TemporaryDirectory(prefix="evalshard-") as scratch:
+        attempt, kept = Path(scratch), Path(scratch, KEPT)
+        try:
+            marker = msgspec.json.decode(marker_path.read_bytes(), type=LegacyMarker)
+            with archive.open("rb") as stream:
+                archives.unpack(stream, str(kept), LINK_DEPTH)
+        except (msgspec.DecodeError, UnicodeError, archives.BadArchive, FileNotFoundError) as error:
+            files.write(task.folder / "refused-output.log", f"The legacy output was refused: {error}\n".encode())
+            return
+        files.write(attempt / "legacy-marker.json", marker_path.read_bytes())
+        found = [path for path in sorted(kept.glob(f"rows/*/{evidence.RESULT}")) if not path.is_symlink()]
+        lines = [_adopt_row(task, path, attempt) for path in found if path.is_file()]
+        journal = b"".join(lines)
+        whole = len(evidence.result_lines(journal)) >= len(task.spec.rows)
+        ending = "finished" if whole else f"the legacy worker exited {marker.exit_code} before its rows had results"
+        files.write(attempt / evidence.JOURNAL, journal)
+        files.write(attempt / evidence.MARKER, evidence.marker(_identity(task, marker), journal, "driver", ending))
+        receive_folder(attempt, task.folder)
+
+
+def _identity(task: Task, marker: LegacyMarker) -> dict[str, Any]:
+    identity: dict[str, Any] = msgspec.structs.asdict(task.spec.identity)
+    sent = {each["key"]: each["value"] for each in render.saved(task).get("envConfigs", ())}
+    for key in ("shard_id", "worker_pool", "code_commit", "asset_manifest_sha256", "expected_image_digest"):
+        said = getattr(marker, key)
+        predates = key == "expected_image_digest" and not said
+        if said != sent.get(PREFIX + key.upper(), identity[key]) and not predates:
+            identity[key] = f"the legacy marker says: {said}"
+    if sorted(marker.row_ids) != sorted(identity["row_ids"]):
+        identity["row_ids"] = marker.row_ids
+    return identity | {"spec_sha256": evidence.file_sha256(task.spec_path)}
+
+
+def _adopt_row(task: Task, path: Path, attempt: Path) -> bytes:
+    """Move a row's files to where our worker leaves them, and return its line of the journal."""
+    try:
+        own = msgspec.json.decode(path.read_bytes(), type=LegacyResult)
+    except (msgspec.DecodeError, UnicodeError):
+        return b""  # It is not written atomically, so its row has not finished.
+    # Which row it is comes from the result, never from its folder's name.
+    row = next((row for row in task.spec.rows if row.id == own.row_id), None)
+    folder, command, artifacts = attempt / "rows" / (row.id if row else ""), own.command, {}
+    fresh = row is not None and not folder.exists()
+    if row and fresh:
+        given = _command(task.spec, row.id, row.argv)
+        if list(own.command) in (given, [word for word in given if _DROPPED not in word]):
+            command = tuple(map(slots.fill, row.argv))
+        folder.parent.mkdir(exist_ok=True)
+        path.parent.rename(folder)
+        lane.set_aside(str(folder), harness.FOLDER)
+        os.renames(folder / evidence.RESULT, folder / harness.RESULT)
+        # A suite writes beside the rows, unless its manifest was ours.
+        if len(task.spec.rows) == 1 and (attempt / KEPT / "evals").is_dir():
+            lane.set_aside(str(folder), "evals")
+            (attempt / KEPT / "evals").rename(folder / "evals")
+        artifacts = lane.inventory(str(folder), [])
+    blocked = lane.ended("blocked", "", None, "the harness did not start it")
+    result = RowResult(
+        row_id=own.row_id,
+        shard_id=own.shard_id,
+        attempt=task.attempt,
+        **(blocked if own.exit_code is None else lane.classify(own.exit_code)),
+        command=command,
+        resolved_command=own.command,
+        started_at=_time(own.started_at),
+        finished_at=_time(own.finished_at),
+        duration_s=own.duration_s,
+        artifacts=artifacts,
+    )
+    line = files.encode(result) + b"\n"
+    if fresh:
+        files.write(folder / evidence.RESULT, line)
+    return line
+
+
+def _time(moment: datetime | None) -> str | None:
+    return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ") if moment else None

@@ -1,0 +1,85 @@
+"""What is known of a pool before its first task: cml, context, capacity, quota and image. Never a credential."""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
+
+from evalshard import images
+from evalshard.backends.base import Unreachable
+from evalshard.backends.cloudml import queries
+from evalshard.backends.cloudml.calls import call, search
+from evalshard.backends.cloudml.pool import CloudMLPool
+from evalshard.errors import Refusal
+from evalshard.records import Plan
+
+_CELL_BREAK = re.compile(r"\s*[|│]\s*|\s+")
+
+
+def image_digest(pool: CloudMLPool, pinned: str = "") -> str:
+    """The digest that a task would run now. Raises `Refusal` for an image that is missing or has moved."""
+    if not pool.check_image:
+        return images.parse(pool.image).digest
+    try:
+        if pool.client.guesses.image_by_digest:
+            return images.lookup(f"{images.without_digest(pool.image)}@{pinned}" if pinned else pool.image)
+        return images.require_unmoved(pool.image, pinned)
+    except images.Denied as error:
+        raise images.Denied(f"{error}; `check_image: false` takes the tag on trust") from None
+
+
+def survey(pool: CloudMLPool, units: int) -> dict[str, Any]:
+    """Only single values are kept from cml's replies, which may hold access keys. None is unknown."""
+    client, guesses = pool.client, pool.client.guesses
+    found_by = call(client, "query", "where").split()[-1:]
+
+    def if_possible(what: Literal["context", "quota"]) -> str:
+        # These two commands are guesses, so their failure says nothing about the pool.
+        try:
+            return queries.query(client, what)
+        except Unreachable:
+            return ""
+
+    with ThreadPoolExecutor() as threads:
+        asked = [threads.submit(if_possible, "context"), threads.submit(if_possible, "quota")]
+        queues = queries.query(client, "queues")
+        context, quotas = (each.result() for each in asked)
+    name, workspace = search(guesses.context, context), search(guesses.workspace, context)
+    free = number_in_table(queues, guesses.free_column, pool.queue_id, pool.resource_name)
+    left = number_in_table(quotas, guesses.quota_column, pool.resource_name)
+    return {
+        "cml": "".join(found_by),
+        "context": name[1] if name else None,
+        "workspace": workspace[1] if workspace else None,
+        "free_units": free,
+        "capacity": "unknown" if free is None else "free" if free >= units else "full",
+        "quota_left": left,
+        # A workspace that shows none left may still be served by its queue, so the first submission decides.
+        "quota": "unknown" if left is None else "available" if left else "ambiguous",
+    }
+
+
+def number_in_table(text: str, column: str, *words: str) -> int | None:
+    """The number in that column of the one line that has all the words."""
+    found = set(_cells(text, column, words))
+    return int(found.pop()) if len(found) == 1 and re.fullmatch(r"[0-9]{1,18}", min(found)) else None
+
+
+def _cells(text: str, column: str, words: tuple[str, ...]) -> Iterator[str]:
+    header: list[str] = []
+    for line in text.splitlines():
+        cells = _CELL_BREAK.split(line.strip(" \t|│\ufeff"))
+        if column.lower() in map(str.lower, cells):
+            header = [cell.lower() for cell in cells]
+        # With more or fewer cells than the header, it cannot be told which is which.
+        elif len(cells) == len(header) and set(words) <= set(cells):
+            yield cells[header.index(column.lower())]
+
+
+def require_fit(pool: CloudMLPool, name: str, plan: Plan) -> None:
+    if lacking := pool.lacking():
+        raise Refusal(f"pool {name} needs {', '.join(lacking)} to be set")
+    if plan.roboclaws and plan.roboclaws.baseline_refresh and (unfit := pool.unfit_for_baseline()):
+        raise Refusal(f"{unfit}; change pool {name}")
+    if pool.legacy and plan.roboclaws and (plan.code.dirty or not plan.code.commit):
+        raise Refusal(f"pool {name} runs the legacy worker, which runs a commit; commit your changes")

@@ -1,0 +1,106 @@
+"""A task's custom_train YAML."""
+
+import shlex
+from typing import Any
+
+import yaml
+
+from evalshard import images
+from evalshard.backends.base import Task
+from evalshard.backends.cloudml.pool import CloudMLPool
+from evalshard.errors import some
+from evalshard.records import Spec
+from evalshard.transport.juicefs import SECRETS_FILE
+from evalshard.transport.staging import Cargo, Order, output_prefix
+from evalshard.worker import store
+from evalshard.worker.supervisor import ALREADY_STARTED
+
+INPUT, OUTPUT, SECRETS = "/mnt/cloudml/input", "/mnt/cloudml/output", "/mnt/cloudml/provider-env"
+STARTED, LOG_FOLDER, LOG = "started", "log", "task.log"
+DESCRIPTION_BYTES = 500
+# How the worker's heartbeat begins in the pod's log.
+ALIVE = "evalshard: alive "
+
+_OPENING = f"""\
+set -eu +x
+if [ -e {OUTPUT}/{STARTED} ]; then
+  echo "evalshard: this task was started before, so this copy does nothing"
+  exit {ALREADY_STARTED}
+fi
+date -u > {OUTPUT}/{STARTED}
+mkdir -p {OUTPUT}/{LOG_FOLDER}
+exec > >(trap "" TERM INT HUP; exec tee -a {OUTPUT}/{LOG_FOLDER}/{LOG}) 2>&1
+"""
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # Whatever starts with a digit is quoted, since some parsers read 089 or 1e3 as a number.
+        style = "|" if "\n" in data else '"' if data[:1].isdigit() else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def secrets_path(pool: CloudMLPool, spec: Spec) -> str:
+    return pool.storage.secrets_path.rstrip("/") + output_prefix(spec).removeprefix(store.RUNS)
+
+
+def saved(task: Task) -> dict[str, Any]:
+    sent: dict[str, Any] = yaml.load(task.rendered_path.read_bytes(), yaml.CSafeLoader)
+    return sent
+
+
+def with_our_worker(pool: CloudMLPool, task: Task, cargo: Cargo) -> str:
+    argv = cargo.argv(pool.python, Order(source=INPUT, send=OUTPUT, links=cargo.links))
+    staged = f"{pool.storage.path.rstrip('/')}/{store.STAGED}"
+    return document(pool, task, f"exec {shlex.join(argv)}\n", pool.env, {INPUT: staged})
+
+
+def document(pool: CloudMLPool, task: Task, script: str, env: dict[str, str], inputs: dict[str, str]) -> str:
+    """`script` runs once, with the task's own variables set, however often the platform starts the pod."""
+    spec, base = task.spec, pool.storage.path.rstrip("/")
+    mounts = [(path, place, True) for place, path in inputs.items()]
+    mounts.append((f"{base}/{output_prefix(spec)}", OUTPUT, False))
+    command = _OPENING
+    if spec.secrets:
+        mounts.append((secrets_path(pool, spec), SECRETS, True))
+        command += f"set -a; . {SECRETS}/{SECRETS_FILE}; set +a\n"
+    description = f"evalshard {task.shard_id}, attempt {task.attempt}: {some(spec.identity.row_ids, 3)}"
+    resource = {
+        "resourcePriority": pool.guarantee,
+        "resourceName": pool.resource_name,
+        "resourceNumber": pool.units_for(task.row),
+    }
+    fields: dict[str, Any] = {
+        "jobName": task.name,
+        "description": description.encode()[:DESCRIPTION_BYTES].decode(errors="ignore"),
+        "accessType": pool.access_type,
+        "imageConfig": {"imageUrl": _image_url(pool, spec), "imageCommand": command + script},
+        "queueId": pool.queue_id,
+        "priority": pool.priority,
+        "preemptible": pool.is_preemptible,
+        "framework": "pytorch",
+        "resourceConfigs": [{"nodeRole": "worker", "nodeNumber": 1, "perNodeResourceSpec": resource}],
+        "juiceFsMountConfigs": [
+            {
+                "volume": pool.storage.volume,
+                "juiceFsCluster": pool.storage.cluster,
+                "subPath": path,
+                "mountPath": place,
+                "readOnly": read_only,
+            }
+            for path, place, read_only in mounts
+        ],
+        "retryConfig": {"enableRetry": False},
+    }
+    # An empty value is reported to be refused.
+    if variables := [{"key": key, "value": value} for key, value in env.items() if value]:
+        fields["envConfigs"] = variables
+    return yaml.dump(fields, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
+
+
+def _image_url(pool: CloudMLPool, spec: Spec) -> str:
+    tagged, digest = images.without_digest(pool.image), spec.identity.expected_image_digest
+    return f"{tagged}@{digest}" if digest and pool.client.guesses.image_by_digest else tagged
