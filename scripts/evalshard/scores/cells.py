@@ -12,6 +12,7 @@ from evalshard.collect import Collected
 from evalshard.errors import count
 from evalshard.manifest.model import Row
 from evalshard.records import Plan
+from evalshard.roboclaws import bundles
 from evalshard.scores import metrics
 from evalshard.scores.model import Merge, Score
 from evalshard.scores.settings import Table
@@ -69,7 +70,8 @@ def aggregate(
 ) -> dict[Key, Cell]:
     """Cells in the order of the manifest."""
     rows = collected.run.rows
-    if not scores and not any(row.scores for row in rows.values()):
+    owed = _owed(collected, scores)
+    if not scores and not owed:
         return {}
     unit_of = unit_of or units(rows.values(), table)
     members = defaultdict(list)
@@ -81,7 +83,7 @@ def aggregate(
         named = found.setdefault(unit_of[row_id], {})
         for score in own:
             named.setdefault((score.task, score.metric), []).append((rows[row_id], score))
-    _add_absent(found, members, collected.states)
+    _add_absent(found, members, owed)
     cells: dict[Key, Cell] = {}
     merges: dict[Key, Merge] = {}
     for unit, everyone in members.items():
@@ -100,6 +102,18 @@ def aggregate(
         if failed := sum(collected.states[row.id] == "failed" for row, _ in cell.scored):
             cell.note(f"includes {count(failed, 'failed row')}")
     return cells
+
+
+def _owed(collected: Collected, scores: Mapping[str, list[Score]]) -> set[str]:
+    """Rows without scores that declared some, or that did not pass and have the axes of a row that has some."""
+    run = collected.run
+    lacking = [row for row in run.rows.values() if row.id not in scores]
+    if run.plan.manifest_kind == "roboclaws":
+        return {row.id for row in lacking if bundles.is_expected(row)}
+    shapes = {tuple(run.rows[row_id].axes) for row_id in scores} - {()} if lacking else set()
+    return {
+        row.id for row in lacking if row.scores or (collected.states[row.id] != "passed" and tuple(row.axes) in shapes)
+    }
 
 
 def _cell(everyone: list[Row], scored: list[tuple[Row, Score]]) -> Cell:
@@ -135,18 +149,10 @@ def _apart(
 
 
 def _add_absent(
-    found: dict[Unit, dict[Name, list[tuple[Row, Score]]]], members: Mapping[Unit, list[Row]], states: Mapping[str, str]
+    found: dict[Unit, dict[Name, list[tuple[Row, Score]]]], members: Mapping[Unit, list[Row]], owed: set[str]
 ) -> None:
     """Rows that should have had scores, and have none at all, get the empty cells of the rows that are like them."""
-    if len(found) == len(members):
-        return
-    shapes = {tuple(members[unit][0].axes) for unit in found} - {()}
-    absent = [
-        unit
-        for unit, rows in members.items()
-        if unit not in found
-        and any(row.scores or (states[row.id] != "passed" and tuple(row.axes) in shapes) for row in rows)
-    ]
+    absent = [unit for unit, rows in members.items() if unit not in found and any(row.id in owed for row in rows)]
     if not absent:
         return
     # An axis decides the names if all units that agree in it agree in them. () stands for every unit.

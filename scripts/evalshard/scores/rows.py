@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from evalshard.records import RowResult, Ruling
+from evalshard.roboclaws import bundles
 from evalshard.run import Run
 from evalshard.scores.model import Score, Unfinished, Unreadable
 from evalshard.scores.reading import read_files
@@ -55,5 +56,6 @@ def _may_have_scores(run: Run, result: RowResult) -> bool:
 def _read(run: Run, result: RowResult, folder: str, samples: bool = False) -> list[Score]:
     names = [name for name, digest in result.artifacts.items() if not digest.startswith(_UNVERIFIED)]
     if run.plan.manifest_kind == "roboclaws":
-        names = [name for name in names if name.endswith(_ROBOCLAWS)]
+        bundle = bundles.find(run.rows[result.row_id], names)
+        names = [bundle] if bundle else [name for name in names if name.endswith(_ROBOCLAWS)]
     return read_files(folder, names, run.rows[result.row_id].scores, samples=samples)

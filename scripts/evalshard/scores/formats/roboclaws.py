@@ -5,7 +5,6 @@ from msgspec.structs import replace
 from evalshard.scores.model import Reading, Score, Source, count_of, value_of
 
 SCHEMA = "roboclaws_eval_results_bundle_v1"
-_GRADES = {"passed": 1.0, "failed": 0.0}
 
 
 def read(source: Source) -> Reading | None:
@@ -17,11 +16,11 @@ def read(source: Source) -> Reading | None:
     # With every trial blocked the bundle says 0, although nothing was measured.
     if not graded:
         return Reading(scores=[])
-    trials = {
-        f"{sample_id}/{number}": _GRADES[status]
+    # A sample's trials are repeats of it, not further samples.
+    samples = {
+        sample_id: sample["passed"] / trials
         for sample_id, sample in (totals.get("samples") or {}).items()
-        for number, status in enumerate(sample.get("statuses") or ())
-        if status in _GRADES
+        if source.wants_samples and (trials := sample["passed"] + sample["failed"])
     }
     first = Score(
         task=task,
@@ -31,7 +30,7 @@ def read(source: Source) -> Reading | None:
         planned=count_of(totals.get("total")),
         merge="weighted",
         better="higher",
-        samples=trials if source.wants_samples else None,
+        samples=samples or None,
     )
     repeated = [
         replace(first, metric=f"{name}/{k}", value=value_of(value), n=count_of(n), planned=None, samples=None)

@@ -1,0 +1,65 @@
+"""evalshard compare"""
+
+from argparse import ArgumentParser, Namespace
+
+from msgspec.structs import replace
+
+from evalshard import files
+from evalshard.errors import Refusal, suggest
+from evalshard.scores.settings import Table
+
+_LISTS = {
+    "repeats": ("AXIS", "average over this axis, such as a seed"),
+    "splits": ("AXIS", "merge over this axis, which divides a task's samples"),
+    "metrics": ("GLOB", "compare only these metrics"),
+    "lower_is_better": ("GLOB", "for these metrics a rise is a regression"),
+    "higher_is_better": ("GLOB", "for these metrics a fall is a regression"),
+}
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("old", metavar="OLD", help="a run root, or the name of a published run")
+    parser.add_argument("new", metavar="NEW", help="the same")
+    parser.add_argument(
+        "--threshold",
+        action="append",
+        default=[],
+        metavar="[METRIC=]DROP",
+        help="exit 1 if a score is missing, or worse by more than this (0.02 or 5%%); can be repeated",
+    )
+    parser.add_argument("--alpha", type=float, default=0.05, help="the chance of any false alarm (default: 0.05)")
+    table = parser.add_argument_group("each of these can be repeated, and replaces that key of the runs' table")
+    for key, (metavar, purpose) in _LISTS.items():
+        table.add_argument(f"--{key.replace('_', '-')}", action="append", metavar=metavar, help=purpose)
+    parser.add_argument("--all", action="store_true", help="show every score and row, however many")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="everything, for scripts")
+    form.add_argument("--markdown", action="store_true", help="for a pull request or a job summary")
+
+
+def main(args: Namespace) -> int:
+    from evalshard.compare import gate, runs, words
+    from evalshard.scores.cells import table_of
+    from evalshard.scores.sheet import axes_of
+
+    if not 0 < args.alpha < 1:
+        raise Refusal(f"--alpha {args.alpha:g}: give a chance between 0 and 1, such as 0.05")
+    thresholds = [gate.Threshold.parse(text) for text in args.threshold]
+    old, new = runs.verified(args.old), runs.verified(args.new)
+    table = table_of(old.run.plan if table_of(new.run.plan) == Table() else new.run.plan)
+    given = {key: tuple(values) for key in _LISTS if (values := getattr(args, key))}
+    table = replace(table, rows=(), columns=(), **given)
+    table.require_axes(axes_of([*old.run.all_rows.values(), *new.run.all_rows.values()]))
+    comparison = runs.compare(old, new, table, args.alpha)
+    if args.metrics and not comparison.scores:
+        names = {each.metric for each in runs.compare(old, new, replace(table, metrics=()), args.alpha).scores}
+        raise Refusal(f"--metrics: neither run has `{args.metrics[0]}`; {suggest(args.metrics[0], sorted(names))}")
+    if thresholds:
+        gate.apply(comparison, thresholds, {row.id for row in new.run.rows.values() if not row.optional})
+    if args.json:
+        print(files.encode(comparison).decode())
+    else:
+        print(words.render(comparison, as_markdown=args.markdown, everything=args.all))
+    if not thresholds and {change.result for change in comparison.scores} == {"refused"}:
+        raise Refusal("only latency was measured, and under provider concurrency; run both with purpose=latency")
+    return int(comparison.gate == "failed")

@@ -1,0 +1,65 @@
+"""evalshard export"""
+
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from evalshard import files
+from evalshard.errors import Refusal, count, say
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", type=Path)
+    parser.add_argument("--to", choices=["mlflow", "junit"], required=True)
+    parser.add_argument(
+        "--out", metavar="FILE", type=Path, help="junit: where to write; by default RUN/junit.xml, - prints"
+    )
+    parser.add_argument("--tracking-uri", metavar="URI", help="mlflow: the server; by default $MLFLOW_TRACKING_URI")
+    parser.add_argument("--experiment", metavar="NAME", help="mlflow: by default $MLFLOW_EXPERIMENT_NAME, or evalshard")
+
+
+def main(args: Namespace) -> int:
+    stray = {"junit": args.tracking_uri or args.experiment, "mlflow": args.out}[args.to]
+    if stray:
+        raise Refusal("--out goes with --to junit, and --tracking-uri and --experiment with --to mlflow")
+    if args.to == "junit":
+        _junit(args.run, args.out or args.run / "junit.xml")
+    else:
+        _mlflow(args)
+    return 0
+
+
+def _junit(root: Path, out: Path) -> None:
+    from evalshard.collect import check
+    from evalshard.export import junit
+    from evalshard.run import Run
+
+    home, target = root.resolve(), out.resolve()
+    if target.is_relative_to(home) and (target.parent != home or target.suffix != ".xml"):
+        raise Refusal(f"--out {out} would be among the run's evidence; write it elsewhere")
+    data = junit.render(check(Run.open(root)))
+    if str(out) == "-":
+        sys.stdout.buffer.write(data)
+    elif out.exists() and not out.is_file():
+        out.write_bytes(data)
+    else:
+        files.write(target, data)
+        say(f"Wrote {out}")
+
+
+def _mlflow(args: Namespace) -> None:
+    from evalshard.collect import check
+    from evalshard.export import tracker
+    from evalshard.run import Run
+
+    uri = args.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri:
+        raise Refusal("no MLflow server is named; give --tracking-uri, or set MLFLOW_TRACKING_URI")
+    experiment = args.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "evalshard"
+    sent = tracker.send(check(Run.open(args.run)), uri, experiment)
+    if sent.left_out:
+        say(f"{count(sent.left_out, 'row')} are too many for MLflow runs of their own; scores.csv has their scores.")
+    say(
+        f"MLflow run {sent.run_id} in {experiment}: {count(sent.written, 'run')} written, {sent.unchanged:,} unchanged."
+    )

@@ -1,0 +1,1 @@
+"""Is this run better than that one?"""

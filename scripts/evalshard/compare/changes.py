@@ -1,0 +1,95 @@
+"""Compares two tables cell by cell."""
+
+import math
+from collections.abc import Mapping
+
+from evalshard.compare import statistics
+from evalshard.compare.records import Change
+from evalshard.compare.statistics import Test
+from evalshard.scores import metrics
+from evalshard.scores.cells import Cell, Key
+from evalshard.scores.model import numbered
+from evalshard.scores.settings import Table
+
+# Roboclaws rounds its means to six places.
+_ROUNDING = 1e-6
+
+
+def changes(
+    old: Mapping[Key, Cell], new: Mapping[Key, Cell], table: Table, alpha: float, crowded: tuple[bool, bool]
+) -> list[Change]:
+    """`crowded` says of each run whether it let several rows call a provider at once."""
+    found, tested = [], []
+    for key in {**old, **new}:
+        cells = before, after = old.get(key), new.get(key)
+        stated = next((cell.scored[0][1].better for cell in (after, before) if cell and cell.scored), None)
+        change = Change(
+            row=key.unit.family,
+            axes=dict(key.unit.axes),
+            task=key.task,
+            metric=key.metric,
+            better=metrics.better_of(key.metric, stated, table),
+            old=before.value if before else None,
+            new=after.value if after else None,
+            note=_lack(before, after),
+        )
+        found.append(change)
+        if metrics.is_timing(key.metric) and any(map(_contended, cells, crowded)):
+            change.result, change.note = "refused", "measured under provider concurrency; run both with purpose=latency"
+            change.old = change.new = None
+            continue
+        change.result = "missing" if change.note else "added" if before is None else "no change"
+        if before and after and before.value is not None and after.value is not None:
+            change.change = statistics.difference(before.value, after.value)
+            if test := _test(before, after, change):
+                tested.append((change, test))
+            elif change.change and not change.note:
+                change.result = "untested"
+    for (change, _), finding in zip(tested, statistics.judge([test for _, test in tested], alpha), strict=True):
+        change.low, change.high, change.p, change.p_adjusted = finding
+        if finding.p_adjusted < alpha and change.change and not change.note:
+            improved = (change.change > 0) == (change.better == "higher")
+            change.result = "changed" if change.better == "neither" else "better" if improved else "worse"
+    return found
+
+
+def _contended(cell: Cell | None, crowded: bool) -> bool:
+    return crowded and cell is not None and any(row.provider for row, _ in cell.scored)
+
+
+def _lack(old: Cell | None, new: Cell | None) -> str:
+    if new is None:
+        return "not in NEW"
+    for name, cell in (("NEW", new), ("OLD", old)):
+        if cell and not cell.complete:
+            return "; ".join([f"{len(cell.scored)} of {cell.expected} rows in {name}", *cell.notes])
+    if old and new.expected < old.expected:
+        return f"{new.expected} of OLD's {old.expected} rows in NEW"
+    if old and old.n and new.n is not None and new.short and new.n < old.n:
+        return f"only {new.n:,} of {new.planned:,} samples in NEW"
+    return ""
+
+
+def _test(old: Cell, new: Cell, change: Change) -> Test | None:
+    repeated = len(old.repeats or ()) > 1 or len(new.repeats or ()) > 1
+    before, after = (old.repeats or {}, new.repeats or {}) if repeated else (_samples(old), _samples(new))
+    test = None
+    if len(before) > 1 and before.keys() == after.keys():
+        test = statistics.paired(list(before.values()), [after[key] for key in before], repeats=repeated)
+    if test:
+        change.method, change.pairs = "paired by repeat" if repeated else "paired by sample", len(before)
+        return test
+    if old.stderr is not None and new.stderr is not None and change.change is not None:
+        test = statistics.unpaired(change.change, (old.stderr, new.stderr), (old.freedom, new.freedom))
+    change.method = "unpaired" if test else "no error estimate"
+    return test
+
+
+def _samples(cell: Cell) -> dict[tuple[str, ...], float]:
+    """Only where the score is their mean. That of a perplexity or an F1 is not."""
+    if not all(score.samples for _, score in cell.scored):
+        return {}
+    samples = numbered(pair for _, score in cell.scored for pair in (score.samples or {}).items())
+    mean = sum(samples.values()) / len(samples)
+    agrees = cell.value is not None and math.isclose(mean, cell.value, rel_tol=_ROUNDING, abs_tol=_ROUNDING)
+    return {(key,): value for key, value in samples.items()} if agrees else {}

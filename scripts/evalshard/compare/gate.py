@@ -1,0 +1,68 @@
+"""Turns a comparison into a yes or no for CI."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from evalshard.compare.records import Change, Comparison
+from evalshard.compare.statistics import NOISE
+from evalshard.errors import Refusal, count, some, suggest
+from evalshard.scores.metrics import matches
+
+
+class Threshold(NamedTuple):
+    glob: str
+    amount: float
+    relative: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "Threshold":
+        glob, _, amount = text.rpartition("=")
+        try:
+            number = float(amount.removesuffix("%"))
+        except ValueError:
+            number = math.nan
+        if not 0 <= number < math.inf:
+            raise Refusal(f"--threshold {text}: give the drop that is still allowed, such as 0.02, 5% or acc=0.02")
+        return cls(glob or "*", number, amount.endswith("%"))
+
+
+def apply(comparison: Comparison, thresholds: Sequence[Threshold], required: Collection[str]) -> None:
+    """A threshold that names a metric goes before one for all. `required` are NEW's rows that must pass."""
+    names = dict.fromkeys(change.metric for change in comparison.scores if change.metric)
+    for each in thresholds:
+        if each.glob != "*" and not any(matches(name, [each.glob]) for name in names):
+            raise Refusal(f"--threshold: neither run has the metric `{each.glob}`; {suggest(each.glob, names)}")
+    ranked = sorted(thresholds, key=lambda each: each.glob == "*")
+    chosen = {name: next((each for each in ranked if matches(name, [each.glob])), None) for name in names}
+    # Rows that left nothing at all may have had any of the metrics.
+    chosen[""] = ranked[0]
+    gated = [(each, threshold) for each in comparison.scores if (threshold := chosen[each.metric])]
+    for change, threshold in gated:
+        beyond = _beyond(change, threshold)
+        change.fails_gate = change.result in ("missing", "refused") or (
+            beyond and change.result in ("worse", "untested")
+        )
+        if beyond and change.result == "no change":
+            change.note = "beyond the threshold, but within the noise"
+    results = [change.result for change, _ in gated if change.fails_gate]
+    broken = [row_id for row_id, (was, _) in comparison.outcomes.items() if was == "passed" and row_id in required]
+    lacking, refused = results.count("missing"), results.count("refused")
+    regressed = len(results) - lacking - refused
+    reasons = [
+        regressed and f"{count(regressed, 'score')} regressed beyond the threshold",
+        lacking and f"{count(lacking, 'score')} missing or incomplete",
+        refused and f"{count(refused, 'latency score')} cannot be compared",
+        broken and f"{count(len(broken), 'row')} no longer passed ({some(broken, 3)})",
+        all(change.change is None for change, _ in gated) and "no score is in both runs",
+    ]
+    comparison.gate_failures = [reason for reason in reasons if isinstance(reason, str)]
+    comparison.gate = "failed" if comparison.gate_failures else "passed"
+
+
+def _beyond(change: Change, threshold: Threshold) -> bool:
+    if not change.change or change.old is None or change.better == "neither":
+        return False
+    drop = change.change if change.better == "lower" else -change.change
+    allowed = threshold.amount / 100 * abs(change.old) if threshold.relative else threshold.amount
+    return drop > allowed + NOISE * abs(change.old)

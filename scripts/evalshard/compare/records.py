@@ -1,0 +1,56 @@
+"""What `evalshard compare --json` prints."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from evalshard.scores.model import Better
+
+Method = Literal["paired by sample", "paired by repeat", "unpaired", "no error estimate", ""]
+# `untested` has moved without an error to hold it against; `missing` lacks rows or samples in either run.
+Result = Literal["worse", "missing", "refused", "better", "changed", "untested", "added", "no change"]
+
+
+class Change(Struct, kw_only=True, gc=False):
+    """One cell of the table in both runs. The interval is for `change`, and holds together with all the others."""
+
+    row: str
+    axes: dict[str, str]
+    task: str
+    metric: str
+    better: Better
+    old: float | None
+    new: float | None
+    change: float | None = None
+    low: float | None = None
+    high: float | None = None
+    p: float | None = None
+    p_adjusted: float | None = None
+    method: Method = ""
+    pairs: int | None = None
+    result: Result = "no change"
+    note: str = ""
+    fails_gate: bool = False
+
+
+class Comparison(Struct, kw_only=True):
+    schema: Literal["evalshard_comparison_v1"] = "evalshard_comparison_v1"
+    old: str
+    new: str
+    alpha: float
+    tests: int
+    repeats: tuple[str, ...]
+    scores: list[Change]
+    # Each of these is from, to.
+    outcomes: dict[str, tuple[str, str]]
+    identities: dict[str, tuple[str, str]]
+    only_old: list[str]
+    only_new: list[str]
+    changed_commands: list[str]
+    changed_files: list[str]
+    cautions: list[str]
+    gate: Literal["passed", "failed"] | None = None
+    gate_failures: list[str] = []
+
+
+SCHEMAS = {"comparison": Comparison}

@@ -1,0 +1,71 @@
+"""Compares two runs, after verifying both."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from evalshard import files, snapshot
+from evalshard.collect import Collected, check
+from evalshard.compare.changes import changes
+from evalshard.compare.records import Comparison
+from evalshard.errors import Refusal
+from evalshard.gates import catalog
+from evalshard.report import summary
+from evalshard.run import Run
+from evalshard.scores.cells import aggregate
+from evalshard.scores.rows import scores_by_row
+from evalshard.scores.settings import Table
+from evalshard.scores.units import units
+
+
+def verified(name: str) -> Collected:
+    """The run in this folder, or else the published one of this name."""
+    path = Path(name).expanduser()
+    collected = check(Run.open(path if path.is_dir() or "/" in name else catalog.resolve(name)))
+    if problems := collected.collection.problems:
+        raise Refusal(
+            f"the evidence of {name} was rejected ({summary.describe(problems[0])}), so its scores cannot be trusted; "
+            f"`evalshard check` lists every problem"
+        )
+    return collected
+
+
+def compare(old: Collected, new: Collected, table: Table, alpha: float) -> Comparison:
+    before, after = old.run, new.run
+    # Grouped together, so that a row belongs to the same cell in both.
+    unit_of = units((before.rows | after.rows).values(), table)
+    cells = [
+        aggregate(each, scores_by_row(each.run, each.results, samples=True), table, unit_of) for each in (old, new)
+    ]
+    crowded = (before.plan.purpose != "latency", after.plan.purpose != "latency")
+    scores = changes(cells[0], cells[1], table, alpha, crowded)
+    shared = [row_id for row_id in after.rows if row_id in before.rows]
+    was, now = summary.identities(before), summary.identities(after)
+    listings = [files.read(run.layout.code_listing, snapshot.Listing) for run in (before, after)]
+    return Comparison(
+        old=before.plan.run_id,
+        new=after.plan.run_id,
+        alpha=alpha,
+        tests=sum(change.p is not None for change in scores),
+        repeats=table.repeats,
+        scores=scores,
+        outcomes={
+            each: (old.states[each], new.states[each]) for each in shared if old.states[each] != new.states[each]
+        },
+        identities={
+            name: (was.get(name, ""), now.get(name, "")) for name in was | now if was.get(name) != now.get(name)
+        },
+        only_old=[row_id for row_id in before.rows if row_id not in after.rows],
+        only_new=[row_id for row_id in after.rows if row_id not in before.rows],
+        changed_commands=[each for each in shared if before.rows[each].argv != after.rows[each].argv],
+        changed_files=list(snapshot.differences(*listings)),
+        cautions=list(_cautions(old, new)),
+    )
+
+
+def _cautions(old: Collected, new: Collected) -> Iterator[str]:
+    if old.run.plan.run_uid == new.run.plan.run_uid:
+        yield "OLD and NEW are the same run."
+    for name, each in (("OLD", old), ("NEW", new)):
+        if not each.collection.complete_baseline:
+            yield f"{name}: {summary.standing(each.collection)}"
+        yield from (f"{name}: {caution}" for caution in summary.cautions(each))

@@ -1,0 +1,87 @@
+"""A comparison for people: in a terminal, or as Markdown for a pull request."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import get_args
+
+from evalshard.compare.records import Change, Comparison, Result
+from evalshard.errors import count, plain, some
+from evalshard.report import markdown
+from evalshard.scores.grid import number
+
+MOST = 100
+_HEADER = ("Score", "Old", "New", "Change", "Interval", "Method", "Result")
+_ORDER = {result: place for place, result in enumerate(get_args(Result))}
+
+
+def render(comparison: Comparison, *, as_markdown: bool = False, everything: bool = False) -> str:
+    ranked = sorted(comparison.scores, key=lambda change: (not change.fails_gate, _ORDER[change.result]))
+    lines = [_line(change, comparison.repeats) for change in ranked[: None if everything else MOST]]
+    facts = list(_facts(comparison, None if everything else 20))
+    if hidden := len(ranked) - len(lines):
+        facts.insert(0, f"{count(hidden, 'more score')} not shown; --all shows them.")
+    head, end = f"{comparison.old} -> {comparison.new}", _conclusion(comparison)
+    if as_markdown:
+        table = markdown.table(_HEADER, lines) if lines else ()
+        bullets = (f"- {markdown.text(fact)}" for fact in facts)
+        return "\n".join([f"### {markdown.text(head)}\n", f"**{markdown.text(end)}**\n", *table, *bullets])
+    return plain("\n".join([head, "", *_aligned(lines), *(" ".join(fact.split()) for fact in facts), "", end]))
+
+
+def _line(change: Change, repeats: tuple[str, ...]) -> list[str]:
+    axes = [f"{axis}={value}" for axis, value in change.axes.items()]
+    task = "" if change.task in change.axes.values() else change.task
+    name = " ".join(filter(None, [change.row, *axes, task, change.metric]))
+    method = change.method.replace("repeat", ", ".join(repeats)) + f" ({change.pairs or 0:,})" * bool(change.pairs)
+    return [
+        name + " (lower is better)" * (change.better == "lower"),
+        *("-" if value is None else number(value) for value in (change.old, change.new)),
+        _signed(change.change),
+        "-" if change.low is None else f"{_signed(change.low)} to {_signed(change.high)}",
+        method,
+        "FAILS: " * change.fails_gate + change.result + f" ({change.note})" * bool(change.note),
+    ]
+
+
+def _signed(value: float | None) -> str:
+    return "-" if value is None else "+" * (value > 0) + number(value + 0.0, 3)
+
+
+def _aligned(lines: list[list[str]]) -> Iterator[str]:
+    if not lines:
+        return
+    cells = [_HEADER, *([" ".join(plain(cell).split()) for cell in line] for line in lines)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        yield "  ".join(map(str.ljust, line, widths)).rstrip()
+    yield ""
+
+
+def _facts(comparison: Comparison, most: int | None) -> Iterator[str]:
+    if comparison.tests:
+        level, tests = f"{100 * (1 - comparison.alpha):g}%", count(comparison.tests, "comparison")
+        yield f"The intervals hold together with {level} confidence, corrected for {tests} (Bonferroni)."
+    if any(change.result == "untested" and change.better != "neither" for change in comparison.scores):
+        yield "An untested score has no standard error, so a gate goes by its value. For seeds, add --repeats AXIS."
+    lists = {
+        "Changed outcome": [f"{row_id} ({was} -> {now})" for row_id, (was, now) in comparison.outcomes.items()],
+        "Only in OLD": comparison.only_old,
+        "Only in NEW": comparison.only_new,
+        "Command differs": comparison.changed_commands,
+        "Code differs": comparison.changed_files,
+    }
+    yield from (f"{what}: {some(names, most or len(names))}" for what, names in lists.items() if names)
+    for name, (was, now) in comparison.identities.items():
+        yield f"{name} differs: {was or 'none'} -> {now or 'none'}"
+    if not comparison.identities:
+        yield "No identity differs."
+    yield from comparison.cautions
+
+
+def _conclusion(comparison: Comparison) -> str:
+    results = Counter(change.result for change in comparison.scores)
+    tally = ", ".join(f"{results[result]:,} {result}" for result in _ORDER if results[result])
+    said = f"{count(len(comparison.scores), 'score')}: {tally}." if tally else "Neither run has scores."
+    if comparison.gate_failures:
+        return f"{said} The gate failed: {'; '.join(comparison.gate_failures)}."
+    return f"{said} The gate passed." if comparison.gate else said

@@ -1,0 +1,1 @@
+"""Hands a run to other tools. Nothing here writes to the run, so no export can change a verdict."""
