@@ -1,7 +1,12 @@
-"""Finds the first real Python traceback in a log, and not a launcher's summary of it."""
+"""Finds the first real Python traceback in a log, and not a launcher's summary of it.
+
+A sweep takes this module to login hosts, so it keeps to Python 3.8's standard library.
+"""
+
+from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +16,7 @@ MOST_CHARACTERS = 500
 # How far other ranks' lines may stretch one traceback, and how many tracebacks are looked at.
 _REACH, _MOST_TRIED = 2000, 50
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_VARYING = re.compile(r"0x[0-9a-f]+|[0-9a-f-]{16,}|\d+(\.\d+)?")
 _DIGITS = re.compile(r"\d")
 # What torchrun, Ray, vLLM and srun put before each line of a process.
 _LABEL = re.compile(r"(?:\[\w+\]: ?|\([^()]*pid=\d+[^()]*\) | *\d+: )+(?:ERROR [^\]]*\] )?$|ERROR [^\]]*\] $")
@@ -31,9 +37,13 @@ class Traceback(NamedTuple):
     # Its last line, such as `ValueError: bad shape`.
     exception: str
 
+    @property
+    def name(self) -> str:
+        return self.exception.partition(":")[0].rpartition(".")[2]
 
-def first_traceback(log: str) -> Traceback | None:
-    """A launcher's summary is returned only where the log holds nothing better."""
+
+def first_traceback(log: str, expected: Collection[str] = ()) -> Traceback | None:
+    """A launcher's summary, or an exception named in `expected`, is returned only if the log holds nothing better."""
     if HEADER not in log:
         return None
     lines = _COLOUR.sub("", log).splitlines()
@@ -43,7 +53,7 @@ def first_traceback(log: str) -> Traceback | None:
         if start and _HARMLESS.search(lines[start - 1]):
             continue
         found = _read(_own_lines(lines[start : start + _REACH]))
-        if found and not _SUMMARY.match(found.exception):
+        if found and not _SUMMARY.match(found.exception) and found.name not in expected:
             return found
         summary = summary or found
     return summary
@@ -61,9 +71,14 @@ def first_traceback_in(path: Path, limit: int = 1 << 19) -> Traceback | None:
         return None
 
 
+def signature(exception: str) -> str:
+    """What is alike when a failure repeats, with other sizes, ranks and addresses."""
+    return _VARYING.sub("#", exception)
+
+
 def _own_lines(lines: list[str]) -> Iterator[str]:
     """The lines of the process that printed the first one, without its label."""
-    match = _LABEL.search(lines[0].rstrip().removesuffix(HEADER)[-200:])
+    match = _LABEL.search(lines[0].rpartition(HEADER)[0][-200:])
     label = match[0] if match else ""
     # A label may hold the time, which moves on; the numbers before it tell processes apart.
     process, _, stamp = label.partition("ERROR ")

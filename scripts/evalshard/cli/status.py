@@ -11,25 +11,29 @@ from evalshard import files
 from evalshard.errors import plain, some
 from evalshard.progress import STATES, Progress, Watcher
 from evalshard.run import Run
-from evalshard.worker.evidence import LOGS
+from evalshard.sweep import ours, output
+from evalshard.sweep.ours import RowLogs
+from evalshard.sweep.settings import EVAL, Settings, load_settings
+from evalshard.tracebacks import signature
 
 WATCH_S = 2.0
-MOST_LINES = 30
+MOST_LINES, MOST_TRACEBACKS = 30, 3
 
 
 def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", type=Path)
     parser.add_argument("--json", action="store_true", help="every row and live task, for scripts")
     parser.add_argument("--watch", action="store_true", help="keep showing it until its driver ends")
+    parser.add_argument("--clusters", metavar="FILE", type=Path, help="take job types from a sweep's clusters file")
 
 
 def main(args: Namespace) -> int:
     run = Run.open(args.run)
-    watcher = Watcher(run)
+    watcher, settings = Watcher(run), load_settings(args.clusters)
     while True:
         driven = files.is_locked(run.layout.lock)
         progress = watcher.look(time.monotonic())
-        status = describe(run, progress, driven)
+        status = describe(run, progress, driven, settings)
         if args.json:
             print(files.encode(status).decode(), flush=True)
         else:
@@ -40,8 +44,9 @@ def main(args: Namespace) -> int:
         time.sleep(WATCH_S)
 
 
-def describe(run: Run, progress: Progress, driven: bool) -> dict[str, Any]:
+def describe(run: Run, progress: Progress, driven: bool, settings: Settings) -> dict[str, Any]:
     history, now = run.history, time.time()
+    standing, logs = ours.standing(run, progress, progress.states, settings.types[EVAL]), RowLogs(run, settings)
     verdict = history.reported.verdict if history.reported and history.report_is_current else ""
     rows = []
     for row_id, state in progress.states.items():
@@ -49,14 +54,18 @@ def describe(run: Run, progress: Progress, driven: bool) -> dict[str, Any]:
         if ruling := history.rulings.get(row_id):
             row |= {"failure_class": ruling.failure_class or ruling.blocker_category, "detail": ruling.detail}
         elif state == "running":
-            folder = run.row_dir(row_id)
-            spoke = [(folder / name).stat().st_mtime for name in LOGS if folder and (folder / name).exists()]
             row |= {
                 "elapsed_s": round(max(0, now - files.seconds(progress.started[row_id])), 1),
-                "silent_s": round(max(0, now - max(spoke, default=now)), 1),
+                "silent_s": ours.silence_s(run, row_id, now),
                 "stalled": row_id in progress.stalled,
             }
+            row |= logs.read(row_id)
+        if found := standing.tracebacks.get(row_id):
+            row |= {"exception": found.exception, "traceback": found.text}
         rows.append(row)
+    details = dict(standing.details)
+    if verdict and progress.counts["passed"] and _has_no_scores(run):
+        details.setdefault("no_score", "no row left a numeric score")
     live = [attempt for shard_id in run.shards if (attempt := history.live(shard_id))]
     return {
         "run_id": run.plan.run_id,
@@ -64,6 +73,9 @@ def describe(run: Run, progress: Progress, driven: bool) -> dict[str, Any]:
         "verdict": verdict,
         "driver": driven,
         "counts": {"selected": len(rows)} | {state: progress.counts[state] for state in STATES},
+        "signals": standing.signals,
+        "flags": list(details),
+        "details": details,
         "tasks": [
             {
                 "shard_id": each.shard_id,
@@ -79,6 +91,30 @@ def describe(run: Run, progress: Progress, driven: bool) -> dict[str, Any]:
     }
 
 
+def _has_no_scores(run: Run) -> bool:
+    """Whether scores.csv stops at its header."""
+    if not run.layout.scores.exists():
+        return False
+    with run.layout.scores.open("rb") as sheet:
+        return not (sheet.readline() and sheet.readline())
+
+
+def _signals(signals: dict[str, Any], counts: str) -> list[str]:
+    said = [f"{counts} {output.progress(signals)}"] if "total" in signals else []
+    others = (name for name in signals if name not in ("done", "total"))
+    return said + [f"{name.replace('_', ' ')} {output.shown(signals[name])}" for name in others]
+
+
+def _failures(rows: list[dict[str, Any]]) -> Iterator[str]:
+    alike: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        if "exception" in row:
+            alike.setdefault(signature(row["exception"]), []).append(row)
+    for group in sorted(alike.values(), key=len, reverse=True)[:MOST_TRACEBACKS]:
+        yield f"{'Recurring failure' if group[1:] else 'Failure'} in {some([row['row_id'] for row in group])}:"
+        yield from (f"  | {line}" for line in group[0]["traceback"].splitlines())
+
+
 def _lines(run: Run, status: dict[str, Any], progress: Progress) -> Iterator[str]:
     words = {
         "finished": f"finished, {status['verdict']}",
@@ -87,9 +123,15 @@ def _lines(run: Run, status: dict[str, Any], progress: Progress) -> Iterator[str
     }
     yield f"{status['run_id']}: {words[status['state']]}"
     yield f"{progress} ({progress.counts['passed']:,} passed)"
+    yield ", ".join(_signals(status["signals"], "results"))
+    yield from (
+        f"  {flag}: {detail}" for flag, detail in status["details"].items() if flag in ("no_score", "failed_at_once")
+    )
     for row in [row for row in status["rows"] if row["state"] == "running"][:MOST_LINES]:
         times = f"for {files.duration(row['elapsed_s'])}, last output {files.duration(row['silent_s'])} ago"
-        yield f"  {'stalled' if row['stalled'] else 'running'}  {row['row_id']}  {times}"
+        said = [times, *_signals(row.get("signals", {}), row.get("counts", ""))]
+        said += [f"{flag}: {detail}" for flag, detail in row.get("details", {}).items()]
+        yield f"  {'stalled' if row['stalled'] else 'running'}  {row['row_id']}  {', '.join(said)}"
     for task in [task for task in status["tasks"] if task["flag"]][:MOST_LINES]:
         yield f"  {task['shard_id']} ({task['pool']} {task['task_id']})  {task['flag']}"
     alike: dict[tuple[str, str, str], list[str]] = {}
@@ -100,5 +142,6 @@ def _lines(run: Run, status: dict[str, Any], progress: Progress) -> Iterator[str
             )
     for (state, failure_class, detail), row_ids in list(alike.items())[:MOST_LINES]:
         yield f"  {state}  {some(row_ids)}" + f"  ({failure_class}: {detail})" * bool(detail)
+    yield from _failures(status["rows"])
     if status["verdict"]:
         yield f"Report: {run.layout.html}"

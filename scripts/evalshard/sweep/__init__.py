@@ -1,0 +1,1 @@
+"""One read-only look at every job on every cluster."""

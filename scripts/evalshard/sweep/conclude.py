@@ -1,0 +1,154 @@
+"""Turns flags into a short list of what needs attention, each with its commands."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from evalshard.errors import count
+from evalshard.sweep import hosts, housekeeping
+from evalshard.sweep.gather import Gathered, fill
+from evalshard.sweep.judge import FAILURES, observed
+from evalshard.sweep.model import Finding, Job
+from evalshard.sweep.settings import Settings, argv
+from evalshard.tracebacks import signature
+
+# In the order in which they are shown, after failures and the flags of rules.
+TITLES = {
+    "timeout": "out of time, with no successor",
+    "preempted": "preempted, with no successor",
+    "vanished": "over without a record of the end",
+    "stalled": "stalled",
+    "stuck": "cannot start",
+    "unknown": "in an unknown state",
+    "no_score": "completed with no numeric score",
+    "queued_past_end": "queued past the last step",
+    "over_cap": "over the concurrency cap",
+    "no_log": "running with no log to be found",
+    "log_unread": "log not read",
+    "next_step": "completed, with a step to do",
+}
+_WORTH_CANCELLING = ("stalled", "stuck", "queued_past_end", "over_cap")
+# Commands are worded for this many jobs of a finding, except those that every job needs.
+MOST_EXAMPLES = 5
+
+
+def conclude(clusters: Mapping[str, Gathered], settings: Settings) -> tuple[list[Finding], list[Finding]]:
+    """What needs attention, and what is only worth knowing."""
+    attention = [
+        Finding(flag="unknown", title=f"{name} is unknown", lines=[found.report.detail])
+        for name, found in clusters.items()
+        if found.report.state == "unknown" and not found.report.paused
+    ]
+    notes = [
+        Finding(flag="paused", title=f"{name} is paused") for name, found in clusters.items() if found.report.paused
+    ]
+    attention += _failures(clusters)
+    for name, found in clusters.items():
+        attention += _flagged(found, settings)
+        attention += housekeeping.findings(name, settings.clusters[name], found.report)
+        notes += _notes(found, settings)
+    return attention, notes
+
+
+def _label(job: Job) -> str:
+    return job.name if job.job_id == job.name else f"{job.job_id} {job.name}"
+
+
+def _look(job: Job, found: Gathered) -> str:
+    """The one command that shows most of a job."""
+    source = found.source
+    if job.run_root:
+        return hosts.command_line(source.cluster, "", ["evalshard", "status", job.run_root])
+    if job.log and job.read_unix and job.state not in ("queued", "timeout", "preempted"):
+        return hosts.command_line(source.cluster, source.host, ["tail", "-n", "100", job.log])
+    return source.show_log(job) or source.inspect(job)
+
+
+def _failed(jobs: Iterable[Job]) -> Iterator[tuple[str, Job]]:
+    for job in jobs:
+        if "failed" in job.details or "rows_failed" in job.details:
+            # With no traceback, only jobs of nearly the same name can be said to fail alike.
+            yield signature(job.exception) or f"{signature(job.name)} {job.reason} {job.exit_code}", job
+
+
+def _failures(clusters: Mapping[str, Gathered]) -> Iterator[Finding]:
+    fresh: dict[str, list[Job]] = defaultdict(list)
+    before: dict[str, list[Job]] = defaultdict(list)
+    for found in clusters.values():
+        for groups, jobs in ((fresh, found.jobs), (before, found.earlier)):
+            for key, job in _failed(jobs):
+                groups[key].append(job)
+    for key, jobs in sorted(fresh.items(), key=lambda item: -len(item[1])):
+        jobs.sort(key=lambda job: job.ended_unix)
+        what, times = jobs[0].exception or "no traceback was found", len(jobs) + len(before[key])
+        earlier = f", {len(before[key]):,} of them in earlier sweeps" if before[key] else ""
+        finding = Finding(flag="failed", title=f"Failed: {what}", traceback=jobs[0].traceback)
+        if times > 1:
+            finding.flag, finding.title = "recurring", f"Recurring failure ({times:,} times{earlier}): {what}"
+        for job in jobs:
+            if times > 1:
+                job.flag("recurring", f"{times:,} jobs failed this way")
+            said = [job.details.get("failed"), job.details.get("rows_failed")]
+            said += ["failed at once"] * ("failed_at_once" in job.details)
+            said += [f"followed by {job.successor}"] * bool(job.successor)
+            finding.lines.append(f"{job.cluster} {_label(job)}: {'; '.join(filter(None, said))}")
+        finding.commands = list(dict.fromkeys(_look(job, clusters[job.cluster]) for job in jobs[:MOST_EXAMPLES]))
+        yield finding
+
+
+def _flagged(found: Gathered, settings: Settings) -> Iterator[Finding]:
+    rules = {flag: rule.says or flag for kind in settings.types.values() for flag, rule in kind.rules.items()}
+    by_flag = defaultdict(list)
+    for job in found.jobs:
+        flags = set(job.flags) - observed(job, settings) if job.flags else set()
+        if job.job_id in found.repeated:
+            flags &= {"next_step"}
+        if found.report.state == "unknown":
+            flags -= {"unknown"}
+        for flag in flags:
+            by_flag[flag].append(job)
+    for flag, title in (rules | TITLES).items():
+        if not (jobs := by_flag[flag]):
+            continue
+        finding = Finding(flag=flag, title=f"{found.name}, {count(len(jobs), 'job')}: {title}")
+        if flag == "next_step":
+            _next_steps(finding, jobs, found, settings)
+        else:
+            finding.lines = [f"{_label(job)}: {job.details[flag]}" for job in jobs]
+            shown = [] if flag in ("queued_past_end", "over_cap") else jobs[:MOST_EXAMPLES]
+            finding.commands = list(dict.fromkeys(_look(job, found) for job in shown))
+            live = [job for job in jobs if not job.ended and not job.ours]
+            if live and (flag in rules or flag in _WORTH_CANCELLING):
+                finding.commands += found.source.cancel(live)
+        yield finding
+
+
+def _next_steps(finding: Finding, jobs: Sequence[Job], found: Gathered, settings: Settings) -> None:
+    for job in jobs:
+        step = settings.types[job.type].next[job.next_step or 0]
+        finding.lines.append(f"{_label(job)}: {step.step} ({job.details['next_step']})")
+        if step.command:
+            words = [fill(word, job) for word in argv(step.command)]
+            finding.commands.append(hosts.command_line(found.source.cluster, found.source.host, words, job.workdir))
+
+
+def _notes(found: Gathered, settings: Settings) -> Iterator[Finding]:
+    jobs = [job for job in found.jobs if job.job_id not in found.repeated]
+    states = {job.job_id: f" ({job.state})" for job in found.jobs}
+    groups = {
+        ("successor", "ended early and carried on, which is normal"): [
+            f"{_label(job)}: {job.state}, followed by {job.successor}{states.get(job.successor, '')}"
+            for job in jobs
+            if job.state in FAILURES and job.state not in job.details
+        ],
+        ("observation", "observation, not action"): [
+            f"{_label(job)}: {'; '.join(f'{flag}: {job.details[flag]}' for flag in sorted(observed(job, settings)))}"
+            for job in jobs
+            if "observation" in job.details
+        ],
+        ("closer_look", "worth a closer look"): [
+            f"{_label(job)}: {job.state}, {job.details['closer_look']}" for job in jobs if "closer_look" in job.details
+        ],
+    }
+    for (flag, title), lines in groups.items():
+        if lines:
+            yield Finding(flag=flag, title=f"{found.name}, {count(len(lines), 'job')}: {title}", lines=lines)

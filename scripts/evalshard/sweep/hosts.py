@@ -1,0 +1,78 @@
+"""Reaching a cluster's host: this machine, or a login host through ssh."""
+
+import json
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from evalshard import tracebacks
+from evalshard.backends.base import Unreachable
+from evalshard.sweep import logtext, probe
+from evalshard.sweep.settings import Cluster, Settings
+
+Question = tuple[str, dict[str, Any]]
+Answer = dict[str, Any]
+# What is kept back from the probe's time, for the connection and the reply.
+_MARGIN = 0.2
+_BOOT = (
+    "import json, sys, types; r = json.loads(sys.stdin.buffer.read()); "
+    "[exec(s, vars(sys.modules.setdefault(n, types.ModuleType(n)))) for n, s in r['code']]; "
+    "sys.modules[r['code'][-1][0]].main(r)"
+)
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self._at = time.monotonic() + seconds
+
+    @property
+    def left_s(self) -> float:
+        return max(0.01, round(self._at - time.monotonic(), 2))
+
+
+def prefix(cluster: Cluster, host: str) -> list[str]:
+    """Nobody is there to answer a prompt."""
+    return ["ssh", *cluster.ssh_options, "-T", "-o", "BatchMode=yes", host] if host else []
+
+
+def command_line(cluster: Cluster, host: str, argv: Sequence[str], folder: str = "") -> str:
+    """A command for a person to paste on this machine."""
+    # A leading ~/ is left for the shell, as the probe expands it too.
+    line = " ".join("~/" + shlex.quote(word[2:]) if word.startswith("~/") else shlex.quote(word) for word in argv)
+    line = f"(cd {shlex.quote(folder)} && {line})" if folder else line
+    return shlex.join(["ssh", *cluster.ssh_options, host, line]) if host else line
+
+
+def ask(
+    settings: Settings, cluster: Cluster, host: str, questions: Sequence[Question], timeout_s: float
+) -> list[Answer | None]:
+    """Locally too the probe is a process of its own, which can be left behind on a hung file system."""
+    request = {
+        "code": [(each.__name__, Path(each.__file__ or "").read_text()) for each in (tracebacks, logtext, probe)],
+        "types": msgspec.to_builtins(settings.types),
+        "timeout_s": timeout_s * (1 - _MARGIN),
+        "questions": questions,
+    }
+    python = [cluster.python if host else sys.executable, "-I", "-S", "-c", _BOOT]
+    argv = [*prefix(cluster, host), shlex.join(python)] if host else python
+    try:
+        done = subprocess.run(argv, input=json.dumps(request).encode(), capture_output=True, timeout=timeout_s)
+    except subprocess.TimeoutExpired:
+        raise Unreachable(f"its files could not be read within {timeout_s:g} s") from None
+    except OSError as error:
+        raise Unreachable(f"cannot run {argv[0]}: {error.strerror}") from None
+    # A login script may print before and after.
+    reply = done.stdout.partition(probe.MARK.encode())[2].partition(b"\n")[0]
+    try:
+        answers: list[Answer | None] = json.loads(reply)
+    except ValueError:
+        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        hint = "; set `python` to Python 3.8 or later there" if done.returncode in (1, 127) else ""
+        raise Unreachable(f"its files could not be read: {last or f'exit {done.returncode}'}{hint}") from None
+    return answers

@@ -1,0 +1,84 @@
+"""Headroom on a cluster's disks, and work in its checkouts that is not committed."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from evalshard.errors import count, some
+from evalshard.sweep import hosts
+from evalshard.sweep.hosts import Answer, Question
+from evalshard.sweep.model import CheckoutReport, ClusterReport, DiskReport, Finding
+from evalshard.sweep.settings import Cluster, Disk, argv
+
+# Without the first option, even `status` writes the index.
+_GIT_STATUS = ["git", "--no-optional-locks", "status", "--porcelain", "-z", "--no-renames", "--untracked-files=normal"]
+_LATE = {"error": "no answer in time"}
+MOST_QUOTA_CHARACTERS = 2000
+
+
+def _disks(cluster: Cluster) -> list[Disk]:
+    return [Disk(path=disk) if isinstance(disk, str) else disk for disk in cluster.disks]
+
+
+def questions(cluster: Cluster, report: ClusterReport) -> Iterator[tuple[Question, Callable[[Answer | None], None]]]:
+    """Each question for the probe, with what puts its answer into the report."""
+    for disk in _disks(cluster):
+        report.disks.append(DiskReport(path=disk.path))
+        yield ("disk", {"path": disk.path}), partial(_take_disk, report.disks[-1])
+        if disk.quota:
+            yield ("command", {"argv": argv(disk.quota)}), partial(_take_quota, report.disks[-1])
+    for path in cluster.checkouts:
+        report.checkouts.append(CheckoutReport(path=path))
+        yield ("command", {"argv": _GIT_STATUS, "cwd": path}), partial(_take_checkout, report.checkouts[-1])
+
+
+def _take_disk(disk: DiskReport, answer: Answer | None) -> None:
+    for key, value in (answer or _LATE).items():
+        setattr(disk, key, value)
+
+
+def _take_quota(disk: DiskReport, answer: Answer | None) -> None:
+    answer = answer or _LATE
+    disk.quota = (answer.get("out", "") + answer.get("err", "")).strip()[:MOST_QUOTA_CHARACTERS]
+    if "error" in answer or answer["code"]:
+        disk.error = disk.error or f"the quota command: {answer.get('error') or 'exit ' + str(answer['code'])}"
+
+
+def _take_checkout(checkout: CheckoutReport, answer: Answer | None) -> None:
+    answer = answer or _LATE
+    if "error" in answer or answer["code"]:
+        checkout.error = answer.get("error") or answer["err"].strip().partition("\n")[0] or "git failed"
+        return
+    for entry in answer["out"].split("\0")[:-1]:
+        (checkout.untracked if entry.startswith("??") else checkout.uncommitted).append(entry[3:])
+
+
+def headroom(disk: DiskReport) -> str:
+    parts = []
+    if disk.free_bytes is not None and disk.free_percent is not None:
+        parts.append(f"{disk.free_bytes / 2**30:,.1f} GiB free ({disk.free_percent:g}%)")
+    if disk.free_inodes is not None:
+        parts.append(f"{disk.free_inodes:,} inodes free ({disk.free_inodes_percent:g}%)")
+    return ", ".join(filter(None, [*parts, disk.error]))
+
+
+def changes(checkout: CheckoutReport) -> str:
+    kinds = {"uncommitted file": checkout.uncommitted, "untracked file": checkout.untracked}
+    parts = [f"{count(len(names), kind)} ({some(names)})" for kind, names in kinds.items() if names]
+    return checkout.error or "; ".join(parts)
+
+
+def findings(name: str, cluster: Cluster, report: ClusterReport) -> Iterator[Finding]:
+    line = partial(hosts.command_line, cluster, report.host)
+    for wanted, disk in zip(_disks(cluster), report.disks, strict=False):
+        shares = [share for share in (disk.free_percent, disk.free_inodes_percent) if share is not None]
+        if disk.error or min(shares, default=100) < wanted.least_free_percent:
+            what = "could not be checked" if disk.error else "is low on space or inodes"
+            commands = [line(argv(wanted.quota))] if wanted.quota else [line(["df", "-h", disk.path])]
+            yield Finding(flag="disk", title=f"{name}: {disk.path} {what}", lines=[headroom(disk)], commands=commands)
+    for checkout in report.checkouts:
+        if found := changes(checkout):
+            title = (
+                f"{name}: the checkout {checkout.path} {'could not be checked' if checkout.error else 'is not clean'}"
+            )
+            commands = [line(["git", "-C", checkout.path, "status"])]
+            yield Finding(flag="checkout", title=title, lines=[found], commands=commands)

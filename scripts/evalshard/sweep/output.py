@@ -1,0 +1,142 @@
+"""A sweep as terminal tables and as Markdown. Names and log text stay text in both."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rich.cells import cell_len
+
+from evalshard import files
+from evalshard.errors import count, plain
+from evalshard.sweep import housekeeping
+from evalshard.sweep.model import ClusterReport, Finding, Job, Signals, Sweep
+from evalshard.sweep.settings import JobType, Settings
+
+# Unless everything is asked for.
+MOST_JOBS, MOST_LINES, MOST_FINDINGS, WIDEST = 40, 8, 30, 60
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def shown(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+def progress(signals: Signals) -> str:
+    return f"{signals.get('done', '?')}/{signals['total']}" if "total" in signals else ""
+
+
+def _cluster_state(report: ClusterReport) -> str:
+    return "paused" if report.paused else "ok, drained" if report.drained else report.state
+
+
+def _tables(sweep: Sweep, settings: Settings, most: int | None) -> Iterator[Table]:
+    counts = {name: Counter[str]() for name in sweep.clusters}
+    by_type: dict[str, list[Job]] = {name: [] for name in settings.types}
+    for job in sweep.jobs:
+        counts[job.cluster][job.state] += 1
+        by_type[job.type].append(job)
+    rows = [
+        [
+            name,
+            each.backend,
+            _cluster_state(each),
+            ", ".join(f"{n:,} {s}" for s, n in counts[name].items()),
+            each.detail,
+        ]
+        for name, each in sweep.clusters.items()
+    ]
+    yield Table("Clusters", ["Cluster", "Backend", "State", "Jobs", "Note"], rows)
+    rows = []
+    for name, report in sweep.clusters.items():
+        for disk in report.disks:
+            rows.append([name, disk.path, housekeeping.headroom(disk)])
+            rows += [["", "", line] for line in disk.quota.splitlines()]
+        rows += [[name, each.path, housekeeping.changes(each) or "clean"] for each in report.checkouts]
+    if rows:
+        yield Table("Disks and checkouts", ["Cluster", "Path", "State"], rows)
+    for name, jobs in by_type.items():
+        if jobs:
+            yield _jobs(settings.types[name].title or name, settings.types[name], jobs, most)
+
+
+def _jobs(title: str, kind: JobType, jobs: list[Job], most: int | None) -> Table:
+    chosen = sorted(jobs, key=lambda job: (not job.flags, job.state != "running", job.state == "queued"))[:most]
+    extras = ["score"] * bool(kind.results) + ["commonest_exception"] * kind.exceptions
+    columns = list(dict.fromkeys([*kind.signals, *extras]))
+    titles = [name.replace("_", " ").capitalize() for name in [kind.counts] * bool(kind.progress) + columns]
+    rows = []
+    for job in chosen:
+        times = ["" if value is None else files.duration(round(value)) for value in (job.elapsed_s, job.silent_s)]
+        cells = [progress(job.signals)] * bool(kind.progress) + [shown(job.signals.get(name)) for name in columns]
+        remarks = [*job.flags, *[job.reason] * (job.state == "queued")]
+        remarks += [f"signals from {job.signals_from}"] * bool(job.signals_from)
+        rows.append([job.cluster, job.job_id, job.name, job.state, *times, *cells, ", ".join(filter(None, remarks))])
+    if len(chosen) < len(jobs):
+        title += f" ({len(chosen)} of {len(jobs):,}; --all shows every job)"
+    return Table(title, ["Cluster", "Job", "Name", "State", "Elapsed", "Last output", *titles, "Flags"], rows)
+
+
+def _line(text: str) -> str:
+    """A line break in a name must not start a line that seems to be ours."""
+    return plain(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _cut(items: Sequence[str], most: int | None, mark: str = "") -> list[str]:
+    rest = len(items) - len(items[:most])
+    return [*items[:most], *[f"{mark}and {rest:,} more; --all shows them"] * bool(rest)]
+
+
+def _sections(sweep: Sweep) -> Iterator[tuple[str, list[Finding]]]:
+    if sweep.notes:
+        yield "Notes", sweep.notes
+    yield ("Needs attention" if sweep.attention else "Nothing needs attention"), sweep.attention
+
+
+def _aligned(table: Table) -> Iterator[str]:
+    rows = [[_line(cell) for cell in row] for row in [table.header, *table.rows]]
+    for row in rows:
+        row[:-1] = [
+            cell if len(cell) <= WIDEST else f"{cell[: WIDEST // 2]}…{cell[1 - WIDEST // 2 :]}" for cell in row[:-1]
+        ]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def terminal(sweep: Sweep, settings: Settings, everything: bool) -> Iterator[str]:
+    jobs, lines, most = (None, None, None) if everything else (MOST_JOBS, MOST_LINES, MOST_FINDINGS)
+    for table in _tables(sweep, settings, jobs):
+        yield _line(table.title)
+        yield from (f"  {line}" for line in _aligned(table))
+        yield ""
+    for title, findings in _sections(sweep):
+        yield title
+        for finding in findings[:most]:
+            yield f"- {_line(finding.title)}"
+            yield from (f"    {_line(line)}" for line in _cut(finding.lines, lines))
+            yield from (f"    | {_line(line)}" for line in finding.traceback.splitlines())
+            yield from (f"    $ {_line(line)}" for line in _cut(finding.commands, lines, "# "))
+        if most and findings[most:]:
+            yield f"- and {count(len(findings) - most, 'more finding')}; --all shows them"
+        yield ""
+
+
+def markdown(sweep: Sweep, settings: Settings) -> Iterator[str]:
+    from evalshard.report.markdown import fenced, table, text
+
+    yield f"# Sweep at {sweep.at}\n"
+    for title, findings in reversed(list(_sections(sweep))):
+        yield f"## {title}\n"
+        for finding in findings:
+            yield f"### {text(finding.title)}\n"
+            yield from [*(f"- {text(line)}" for line in finding.lines), ""]
+            yield from [fenced(finding.traceback)] if finding.traceback else []
+            yield from [fenced("\n".join(map(_line, finding.commands)))] if finding.commands else []
+    for each in _tables(sweep, settings, None):
+        yield f"## {text(each.title)}\n"
+        yield from table(each.header, each.rows)

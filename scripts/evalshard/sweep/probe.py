@@ -1,0 +1,185 @@
+"""Answers all of a sweep's questions about one host's files in one round trip. It writes nothing.
+
+It is sent to login hosts as source, so it keeps to Python 3.8's standard library.
+"""
+
+from __future__ import annotations
+
+import base64
+import fnmatch
+import functools
+import json
+import os
+import stat
+import subprocess
+import threading
+import time
+from typing import Any
+
+from evalshard.sweep.logtext import Reader
+
+MARK = "\n@@evalshard-probe@@"
+# The end of a log is read, and once more further back if that held too few logged steps.
+TAIL_BYTES, FURTHER_BYTES, ENOUGH_POINTS = 32 << 10, 512 << 10, 10
+MOST_RESULT_FILES, MOST_RESULT_BYTES = 500, 64 << 20
+MOST_OUTPUT = 200_000
+THREADS = 8
+
+
+class Probe:
+    """Each public method answers one kind of question."""
+
+    def __init__(self, request: dict[str, Any]) -> None:
+        self._readers = {name: Reader(kind) for name, kind in request["types"].items()}
+        self._deadline = time.monotonic() + request["timeout_s"]
+
+    def log(self, kind: str, places: list[list[str]], failed: bool) -> dict[str, Any]:
+        """The first of `places` that has a file is the log. A place is a path, or a folder and a glob for a name."""
+        found = next(filter(None, map(_locate, places)), None)
+        if not found:
+            return {}
+        stem, suffix = os.path.splitext(found)
+        errors = _locate([stem + ".err"]) if suffix in (".out", ".log") else None
+        paths = [errors, found] if errors else [found]
+        stats, reader = [os.stat(path) for path in paths], self._readers[kind]
+        largest = max(each.st_size for each in stats)
+        answer: dict[str, Any] = {}
+        for limit in (TAIL_BYTES, FURTHER_BYTES) if reader.kind["signals"] or reader.kind["progress"] else ():
+            answer = reader.read([part(path, -limit) for path in paths], largest <= limit)
+            if largest <= limit or answer["points"] >= ENOUGH_POINTS or not reader.kind["rules"]:
+                break
+        if failed:
+            # The first traceback may be far from the end, behind those of the other ranks.
+            parts = [[part(path, -FURTHER_BYTES)] for path in paths]
+            for path, each, texts in zip(paths, stats, parts):  # noqa: B905
+                texts.append(part(path, TAIL_BYTES) if each.st_size > FURTHER_BYTES else "")
+            answer.update(reader.cause("\n".join(text for texts in parts for text in texts)))
+        return dict(answer, path=found, silent_s=max(0, time.time() - max(each.st_mtime for each in stats)))
+
+    def steps(self, steps: list[dict[str, Any]]) -> dict[str, Any]:
+        """The first step that is not done, and why."""
+        for index, step in enumerate(steps):
+            try:
+                why = self._undone(**step)
+            except (OSError, subprocess.TimeoutExpired) as error:
+                why = f"its check failed: {_explain(error)}"
+            if why:
+                return {"index": index, "why": why}
+        return {}
+
+    def disk(self, path: str) -> dict[str, Any]:
+        found = os.statvfs(os.path.expanduser(path))
+        # As df has it: blocks that are kept for root are neither used nor free.
+        usable = found.f_blocks - found.f_bfree + found.f_bavail
+        return {
+            "free_bytes": found.f_bavail * found.f_frsize,
+            "free_percent": round(100 * found.f_bavail / usable, 1) if usable else None,
+            "free_inodes": found.f_favail if found.f_files else None,
+            "free_inodes_percent": round(100 * found.f_favail / found.f_files, 1) if found.f_files else None,
+        }
+
+    def command(self, argv: list[str], cwd: str = "") -> dict[str, Any]:
+        done = subprocess.run(
+            argv,
+            cwd=os.path.expanduser(cwd) or None,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=max(0.1, self._deadline - time.monotonic() - 0.2),
+            check=False,
+        )
+        out, err = (data[:MOST_OUTPUT].decode(errors="replace") for data in (done.stdout, done.stderr))
+        return {"code": done.returncode, "out": out, "err": err}
+
+    def results(self, path: str) -> dict[str, Any]:
+        """A result file, or those in a folder and the folders directly in it, where lm-eval puts them."""
+        path = os.path.expanduser(path)
+        found, base = [path], os.path.dirname(path)
+        if stat.S_ISDIR(os.stat(path).st_mode):
+            found, base = _children(path), path
+            for folder in filter(os.path.isdir, found[:MOST_RESULT_FILES]):
+                found += _children(folder) if len(found) <= MOST_RESULT_FILES else []
+            if len(found) > MOST_RESULT_FILES:
+                return {"error": f"{path} holds more than {MOST_RESULT_FILES} files; name the result file"}
+            found = [each for each in found if each.endswith((".json", ".xml", ".eval"))]
+        found = list(filter(os.path.isfile, found))
+        if sum(map(os.path.getsize, found)) > MOST_RESULT_BYTES:
+            return {"error": f"{path} is larger than {MOST_RESULT_BYTES >> 20} MiB"}
+        contents = {}
+        for each in found:
+            with open(each, "rb") as file:
+                contents[os.path.relpath(each, base)] = base64.b64encode(file.read(MOST_RESULT_BYTES)).decode()
+        return {"files": contents}
+
+    def _undone(self, check: list[str], exists: str, folder: str, cwd: str) -> str:
+        if folder and _exists(folder):
+            return f"{folder} is still there"
+        if exists and not _exists(exists):
+            return f"{exists} does not exist yet"
+        code = self.command(check, cwd if os.path.isdir(cwd) else "")["code"] if check else 0
+        return f"its check exited {code}" if code else ""
+
+
+def _exists(path: str) -> bool:
+    """Unlike os.path.exists, this does not take a path that cannot be seen for one that is gone."""
+    try:
+        os.lstat(os.path.expanduser(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def _children(folder: str) -> list[str]:
+    return sorted(os.path.join(folder, name) for name in os.listdir(folder))
+
+
+@functools.lru_cache(maxsize=None)  # noqa: UP033
+def _names(folder: str) -> list[str]:
+    return os.listdir(folder) if os.path.isdir(folder) else []
+
+
+def _locate(place: list[str]) -> str | None:
+    """Only a regular file will do: reading a pipe or a device could block, or take someone's data."""
+    path = os.path.expanduser(place[0])
+    if len(place) == 1:
+        return path if os.path.isfile(path) else None
+    # Compiling a glob for each job costs far more than this first sieve.
+    longest = max(place[1].replace("[", "*").replace("]", "*").split("*"), key=len)
+    names = [name for name in _names(path) if longest in name and fnmatch.fnmatchcase(name, place[1])]
+    return max(filter(os.path.isfile, (os.path.join(path, name) for name in names)), key=os.path.getmtime, default=None)
+
+
+def part(path: str, size: int) -> str:
+    """The first `size` bytes, or with a negative size the last."""
+    with open(path, "rb", buffering=0) as file:
+        start = max(0, os.fstat(file.fileno()).st_size + size) if size < 0 else 0
+        data = os.pread(file.fileno(), abs(size), start)
+    # A line that was cut could turn `eval_loss` into `loss`.
+    return data[data.find(b" ") + 1 if start else 0 :].decode(errors="replace")
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    return "no answer in time" if isinstance(error, subprocess.TimeoutExpired) else str(error)
+
+
+def main(request: dict[str, Any]) -> None:
+    """Print an answer for each question, or null where time ran out, so that one hung disk spoils nothing else."""
+    probe, questions = Probe(request), request["questions"]
+    answers: list[Any] = [None] * len(questions)
+    pending = iter(enumerate(questions))
+
+    def work() -> None:
+        for index, (name, arguments) in pending:
+            try:
+                answers[index] = getattr(probe, name)(**arguments)
+            except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+                answers[index] = {"error": _explain(error)}
+
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(THREADS)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0, probe._deadline - time.monotonic()))
+    print(MARK + json.dumps(list(answers)), flush=True)
+    os._exit(0)

@@ -1,0 +1,155 @@
+"""A Kubernetes namespace's Jobs and other batch pods, in two paged lists."""
+
+import os
+import shlex
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from evalshard import files
+from evalshard.backends.kubernetes import api, queries
+from evalshard.backends.kubernetes.api import Json
+from evalshard.backends.kubernetes.queries import Workload
+from evalshard.sweep.model import Job, Listing
+from evalshard.sweep.settings import Kubernetes
+from evalshard.sweep.sources.base import Log, Query, Source, stamped_log, state_of
+
+LOG_LINES, FAILED_LOG_LINES, LOG_BYTES = 500, 3000, 4 << 20
+# Their pods serve for ever, and are no jobs.
+_SERVICES = ("ReplicaSet", "ReplicationController", "DaemonSet", "StatefulSet", "Node")
+
+
+class KubernetesSource(Source[Kubernetes]):
+    def __init__(self, cluster: Kubernetes) -> None:
+        super().__init__(cluster)
+        self._kubeconfig = os.path.expanduser(cluster.kubeconfig)
+        self._api = api.Cluster(self._kubeconfig, cluster.context, cluster.namespace)
+
+    @property
+    def most_logs(self) -> int:
+        return self.cluster.most_logs
+
+    def list_jobs(self, query: Query) -> Listing:
+        chosen = {"labelSelector": self.cluster.selector} if self.cluster.selector else {}
+        records = {job["metadata"]["name"]: job for job in self._api.listed(self._api.path("jobs"), **chosen)}
+        pods = defaultdict(list)
+        for pod in self._api.listed(self._api.path("pods"), **chosen):
+            pods[_owner(pod)].append(pod)
+        jobs = []
+        for job_id in filter(None, records | pods):
+            # A pod on its own, or one of another operator's, has no Job to say how it stands.
+            bare = {"metadata": pods[job_id][0]["metadata"], "spec": {}} if "/" in job_id else {}
+            jobs.append(self._job(job_id, Workload(records.get(job_id, bare), pods[job_id])))
+        return Listing(jobs=jobs)
+
+    def _job(self, job_id: str, workload: Workload) -> Job:
+        record, pods = workload
+        status, now = queries.status_of(workload), time.time()
+        metadata = (record or pods[0])["metadata"]
+        verdicts = {each["type"] for each in record.get("status", {}).get("conditions", ()) if each["status"] == "True"}
+        by_pods = bool(pods) and all(pod["status"].get("phase") == "Succeeded" for pod in pods)
+        started = min(_times(pods, "startedAt"), default=0)
+        job = Job(
+            job_id=job_id,
+            name=job_id.rpartition("/")[2],
+            state=state_of(status, "Complete" in verdicts or ("Failed" not in verdicts and by_pods)),
+            tags=tuple(f"{key}={value}" for key, value in metadata.get("labels", {}).items()),
+            reason=status.reason,
+            exit_code=status.exit_code,
+            submitted_unix=files.seconds(metadata["creationTimestamp"]),
+            started_unix=started,
+            namespace=self._api.namespace,
+        )
+        changed = max(job.submitted_unix, *_times(pods, "finishedAt"), _changed(record))
+        if status.phase == "running" and status.cause:
+            self._judge_podless(job, workload, lasted_s=now - changed)
+        elif status.cause == "blocked" and not job.ended:
+            youngest = max((files.seconds(pod["metadata"]["creationTimestamp"]) for pod in pods), default=changed)
+            if status.must_stop or now - youngest > self.cluster.grace_s:
+                job.flag("stuck", f"cannot start: {status.reason}")
+        if job.ended:
+            job.ended_unix = now if job.state == "vanished" else changed
+        if started:
+            job.elapsed_s = max(0, round((job.ended_unix or now) - started))
+        if pods and started:
+            pod = min(pods, key=lambda pod: _interest(pod, job.state))
+            notes = pod["metadata"].get("annotations", {})
+            job.pod = pod["metadata"]["name"]
+            job.container = notes.get("kubectl.kubernetes.io/default-container") or pod["spec"]["containers"][0]["name"]
+        return job
+
+    def _judge_podless(self, job: Job, workload: Workload, lasted_s: float) -> None:
+        """The record says running, but either it is gone or no pod of it lives."""
+        record, pods = workload
+        if not record or (not pods and record.get("status", {}).get("active")):
+            job.state = "vanished"
+        elif "/" in job.job_id:
+            job.state = "failed"
+            job.exit_code = max((each["exitCode"] for each in _states(pods) if "exitCode" in each), default=None)
+        elif lasted_s <= self.cluster.grace_s:
+            job.state, job.reason = "queued", "between two tries"
+        else:
+            job.state = "failed" if pods else "vanished"
+
+    def fetch_log(self, job: Job) -> Log:
+        lines = FAILED_LOG_LINES if job.state == "failed" else LOG_LINES
+        limits = {"tailLines": lines, "limitBytes": LOG_BYTES, "timestamps": True, "container": job.container}
+        text = self._api.text("GET", self._api.path("pods", f"{job.pod}/log"), None, **limits)
+        log = stamped_log(text, text.count("\n") < lines)
+        # The limit cuts off the newest lines, so the last one left says nothing of silence.
+        return log._replace(last_unix=time.time(), whole=False) if len(text.encode()) >= LOG_BYTES else log
+
+    def _line(self, job: Job, *arguments: str) -> str:
+        where = {"kubeconfig": self._kubeconfig, "context": self.cluster.context, "namespace": job.namespace}
+        return shlex.join(["kubectl", *(f"--{key}={value}" for key, value in where.items() if value), *arguments])
+
+    def cancel(self, jobs: Sequence[Job]) -> list[str]:
+        return [self._line(jobs[0], "delete", *map(_resource, jobs))]
+
+    def inspect(self, job: Job) -> str:
+        if job.state == "vanished":
+            return self._line(job, "get", "events", f"--field-selector=involvedObject.name={job.name}")
+        return self._line(job, "describe", _resource(job))
+
+    def show_log(self, job: Job) -> str:
+        return self._line(job, "logs", job.pod, "-c", job.container, "--tail=100") if job.pod else ""
+
+
+def _resource(job: Job) -> str:
+    return job.job_id if "/" in job.job_id else f"job/{job.job_id}"
+
+
+def _owner(pod: Json) -> str:
+    """A Job's name, or `kind/name` for anything else; empty for a service."""
+    metadata = pod["metadata"]
+    owner = next(iter(metadata.get("ownerReferences", ())), {"kind": "Pod", "name": metadata["name"]})
+    if owner["kind"] == "Job":
+        return str(owner["name"])
+    if owner["kind"] in _SERVICES:
+        return ""
+    return f"{owner['kind'].lower()}/{owner['name']}"
+
+
+def _states(pods: list[Json]) -> list[Json]:
+    containers = (each for pod in pods for each in pod["status"].get("containerStatuses", ()))
+    return [state for each in containers for state in each.get("state", {}).values()]
+
+
+def _times(pods: list[Json], key: str) -> list[float]:
+    return [files.seconds(state[key]) for state in _states(pods) if state.get(key)]
+
+
+def _changed(record: Json) -> float:
+    stamps = (each.get("lastTransitionTime") for each in record.get("status", {}).get("conditions", ()))
+    return max(map(files.seconds, filter(None, stamps)), default=0)
+
+
+def _interest(pod: Json, state: str) -> tuple[bool, float, str]:
+    """Lowest for the pod whose log says most: the first to fail, or else rank 0."""
+    phase = pod["status"].get("phase")
+    failed_at = min(_times([pod], "finishedAt"), default=0) if phase == "Failed" else 0
+    wanted = {"running": "Running", "completed": "Succeeded"}.get(state, "Failed")
+    return phase != wanted, failed_at, pod["metadata"]["name"]
+
+
+SOURCE = KubernetesSource

@@ -1,0 +1,131 @@
+"""A SLURM cluster's jobs, in at most four queries for each login host that is tried."""
+
+import re
+import time
+from collections.abc import Sequence
+
+from evalshard.backends.base import Unreachable
+from evalshard.backends.slurm import queries
+from evalshard.errors import some
+from evalshard.sweep import hosts
+from evalshard.sweep.hosts import Deadline
+from evalshard.sweep.model import Job, Listing
+from evalshard.sweep.settings import Slurm
+from evalshard.sweep.sources.base import Query, Source, state_of
+
+# As many as fit into one argument.
+MOST_IDS = 8000
+_PLAIN_ID = re.compile(r"\d+(_\d+|\+\d+)?")
+
+
+class SlurmSource(Source[Slurm]):
+    default_logs = tuple(
+        folder + name
+        for folder in ("", "logs/")
+        for name in ("slurm-{job_id}.out", "{name}-{job_id}.out", "{name}_{job_id}.out", "{job_id}.out")
+    )
+
+    def list_jobs(self, query: Query) -> Listing:
+        logins = self.cluster.ssh or ("",)
+        problems, partial, empty = [], None, 0
+        for index, host in enumerate(logins):
+            # A host that hangs must leave time for the others.
+            deadline = Deadline(query.deadline.left_s / (len(logins) - index))
+            try:
+                listing, accounted = self._list(host, query, deadline)
+            except Unreachable as error:
+                problems.append(f"{host}: {error}" if host else str(error))
+                continue
+            self.host = listing.host = host
+            if not listing.problem and not accounted and all(job.ended for job in listing.jobs):
+                empty += 1
+                if empty < 2:
+                    listing.problem = (
+                        "the queue looks empty, and neither accounting nor a second login host confirms it"
+                    )
+            if not listing.problem:
+                listing.detail = "; ".join(filter(None, [*problems, listing.detail]))
+                return listing
+            partial = listing
+        if partial is None:
+            raise Unreachable("; ".join(problems))
+        return partial
+
+    def _connect(self, host: str, deadline: Deadline) -> queries.Cluster:
+        return queries.Cluster(hosts.prefix(self.cluster, host), deadline.left_s, self.cluster.cluster)
+
+    def _list(self, host: str, query: Query, deadline: Deadline) -> tuple[Listing, bool]:
+        """The jobs, and whether accounting was heard."""
+        user = self.cluster.user
+        queue = self._connect(host, deadline).queue(user)
+        try:
+            recorded = self._connect(host, deadline).accounting(since_s=time.time() - query.since_unix, user=user)
+            # A window leaves out a job that was cancelled before it could start.
+            absent = set(query.job_ids).difference(job.job_id for job in queue + recorded)
+            if wanted := sorted(filter(_PLAIN_ID.fullmatch, absent))[:MOST_IDS]:
+                recorded += self._connect(host, deadline).accounting(job_ids=wanted, user=user)
+        except queries.NoAccounting:
+            detail = "no accounting, so a job that began and ended between two sweeps is not seen"
+            return Listing(jobs=list(map(_job, queue)), detail=detail), False
+        except Unreachable as error:
+            return Listing(jobs=list(map(_job, queue)), problem=f"jobs that ended are not known: {error}"), False
+        # The last record of a requeued job is its latest run.
+        known = {job.job_id: job for job in recorded}
+        if _unlisted(known, queue):
+            # It may have been submitted between the two queries.
+            queue = self._connect(host, deadline).queue(user)
+        unlisted = _unlisted(known, queue)
+        known |= {job.job_id: job for job in queue}
+        # Accounting gives an array's waiting elements as one, and the queue gives each.
+        jobs = [_job(job) for job in known.values() if "[" not in job.job_id or job.status.phase == "ended"]
+        for job in jobs:
+            if job.job_id in unlisted:
+                job.state, job.reason = "unknown", f"{job.state} in accounting, but not in the queue"
+        problem = ""
+        if unlisted and all(job.status.phase == "ended" for job in queue):
+            problem = f"the queue looks empty, but accounting has live jobs: {some(sorted(unlisted))}"
+        return Listing(jobs=jobs, problem=problem), True
+
+    def _line(self, command: str, *arguments: str) -> str:
+        site = [f"--clusters={self.cluster.cluster}"] if self.cluster.cluster else []
+        return hosts.command_line(self.cluster, self.host, [command, *site, *arguments])
+
+    def cancel(self, jobs: Sequence[Job]) -> list[str]:
+        return [self._line("scancel", *(job.job_id for job in jobs))]
+
+    def inspect(self, job: Job) -> str:
+        if not job.ended and job.state != "unknown":
+            return self._line("scontrol", "show", "job", job.job_id)
+        return self._line("sacct", "-XP", "-j", job.job_id, "-o", "JobID,State,ExitCode,WorkDir,SubmitLine")
+
+
+def _unlisted(recorded: dict[str, queries.Job], queue: list[queries.Job]) -> set[str]:
+    """Jobs that accounting takes for live, and of which the queue knows nothing."""
+    listed = {name for job in queue for name in (job.job_id, job.job_id.partition("_")[0])}
+    live = (job_id for job_id, job in recorded.items() if job_id not in listed and job.status.phase != "ended")
+    return {job_id for job_id in live if job_id.partition("_[")[0] not in listed}
+
+
+def _job(found: queries.Job) -> Job:
+    status = found.status
+    job = Job(
+        job_id=found.job_id,
+        name=found.name,
+        state=state_of(status, found.state == "COMPLETED"),
+        tags=(found.comment,),
+        reason=status.reason,
+        exit_code=found.exit_code,
+        elapsed_s=found.elapsed_s,
+        submitted_unix=found.submitted_at or 0,
+        started_unix=found.started_at or 0,
+        ended_unix=found.ended_at or 0,
+        waits_for=tuple(re.findall(r":(\d+(?:_\d+)?)", found.dependency)),
+        workdir=found.work_dir,
+        log=found.stdout,
+    )
+    if status.must_stop:
+        job.flag("stuck", f"can never start: {status.reason}")
+    return job
+
+
+SOURCE = SlurmSource
