@@ -1,11 +1,12 @@
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 pytest.register_assert_rewrite("backend_suite", "campaign", "project")
 
 from project import Project  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("first-failure", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")
 
 

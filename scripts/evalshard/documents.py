@@ -42,9 +42,8 @@ def parse(data: bytes, path: Path) -> Any:
             return json.loads(data, parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=unique_keys)
         return _from_events(data)
     except (yaml.YAMLError, ValueError) as error:
-        hint = (
-            "; put quotes around text that holds `{`, `: ` or ` #`" if isinstance(error, yaml.MarkedYAMLError) else ""
-        )
+        advice = "; indent with plain spaces, and put quotes around text that holds `{`, `: ` or ` #`"
+        hint = advice if isinstance(error, yaml.MarkedYAMLError) else ""
         problem = re.sub(r'\s*in "<byte string>",', " at", str(error)).replace("\n", ": ")
         raise Refusal(f"{path}: {problem}{hint}") from None
     except RecursionError:
@@ -171,7 +170,10 @@ def _tidy(value: Any, info: Any, where: str, path: str) -> Any:
     if isinstance(info, types.BoolType) and isinstance(value, str):
         return _YES_NO.get(value.lower(), value)
     if isinstance(info, types.IntType | types.FloatType) and isinstance(value, str):
-        return value.replace("_", "").strip()
+        number = value.replace("_", "").strip()
+        if not re.fullmatch(r"-?\d+(\.\d+)?([eE][-+]?\d+)?", number, re.ASCII):
+            raise Refusal(f"{where}: `{path[:-1]}`: expected a number, got `{value}`; write it as in 1200 or 1.5")
+        return number
     if isinstance(info, types.LiteralType) and value not in info.values:
         raise Refusal(f"{where}: `{path[:-1]}` cannot be `{value}`; {suggest(str(value), list(map(str, info.values)))}")
     if isinstance(info, types.StrType) and isinstance(value, int | float):

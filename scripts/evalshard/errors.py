@@ -1,6 +1,7 @@
 """Errors meant for people, and the way they are shown."""
 
 import difflib
+import io
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
@@ -33,6 +34,8 @@ def explain(error: Exception) -> str:
 @contextmanager
 def shown(exit_code: int = 1) -> Iterator[None]:
     """End the program with one message for a refusal or a failing disk."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except (Refusal, OSError) as error:

@@ -117,7 +117,9 @@ SAVED_AS = {
     "bom and crlf": "\ufeff" + CLEAN_SHEET.replace("\n", "\r\n"),
     "old mac": CLEAN_SHEET.replace("\n", "\r"),
     "semicolons": CLEAN_SHEET.replace(",", ";").replace("; ", ", ").replace('"', "").replace("true", "TRUE"),
-    "header case": CLEAN_SHEET.replace("id,command,depends_on,gpus", "ID, Command ,Depends On,GPUs"),
+    "header case": CLEAN_SHEET.replace(
+        "id,command,depends_on,gpus,optional,model", "ID, Command ,Depends On,GPUs,Optional,MODEL"
+    ),
     "title and empty rows": "My evals,,,,,\n\n" + CLEAN_SHEET.replace("\nuse", "\n,,,,,\n\nuse") + ",,,,,\n",
     "padding and a spare column": CLEAN_SHEET.replace("fit,train é,,1", " fit , train é , , 1.0 ").replace("\n", ",\n"),
 }
@@ -136,6 +138,14 @@ def test_a_sheet_as_people_save_it_gives_the_same_rows(way):
 
 def test_tabs_separate_a_tsv():
     assert rows("id\tcommand\tseed\na\techo 'x, y' {seed}\t1\n", "m.tsv")["a"].command == ["echo", "x, y", "1"]
+
+
+def test_a_cell_may_hold_argv_as_a_list():
+    assert rows('id\tcommand\na\t["echo", "x | y"]\n', "m.tsv")["a"].command == ["echo", "x | y"]
+
+
+def test_an_id_is_the_same_however_its_accents_are_encoded():
+    assert list(rows("rows: [{id: cafe\u0301, command: x}]")) == ["caf\u00e9"]
 
 
 def test_yaml_with_a_bom_and_crlf_gives_the_same_rows():
@@ -167,6 +177,8 @@ BAD = [
     ("rows: [{id: a, command: 'x && y'}]", "use `shell`"),
     ('rows: [{id: a, command: "x \'y"}]', "close the quote"),
     ("rows: [{id: a, command: [x, {row_dir}]}]", "put it in quotes"),
+    ("rows: [{id: a, command: 'x\u00a0y'}]", "no-break space"),
+    ("rows: [{id: a, command: 'x “y z”'}]", "double quotation mark"),
     ("rows: [{id: a, command: x, shell: y}]", "exactly one of"),
     ("rows: [{id: a, command: x, timeout_s: 10m}]", "`timeout_s`: expected a number"),
     ("rows: [{id: a, command: x, matrix: {v: []}}]", "has no values"),

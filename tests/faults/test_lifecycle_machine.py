@@ -185,6 +185,16 @@ class Machine(RuleBasedStateMachine):
         self.cluster.show_files()
 
     @rule()
+    def outage(self):
+        """No answer changes nothing, however long it lasts."""
+        self.cluster.down = True
+        for _ in range(3):
+            self.tick(50)
+        live = {attempt.pending.task_name for attempt in self.run.history.all_attempts() if not attempt.collected}
+        assert live >= {job.task.name for job in self.cluster.alive()}
+        self.cluster.down = False
+
+    @rule()
     def stop(self):
         self.lifecycle.halt(lambda _: True, 0)
         for _ in range(2):

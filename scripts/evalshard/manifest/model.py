@@ -11,6 +11,7 @@ from evalshard.manifest.forms import Resources
 from evalshard.worker import slots
 
 MAX_ROWS = 1_000_000
+MAX_COMMAND_BYTES = 1 << 30
 Selection = Literal["selected", "unselected", "out_of_scope"]
 Kind = Literal["native", "roboclaws"]
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from evalshard import documents
 from evalshard.errors import Refusal, suggest
 from evalshard.manifest.forms import Document, Entry, Provider, Range, Value
-from evalshard.manifest.model import MAX_ROWS, SMALLEST, Call, Row, narrow
+from evalshard.manifest.model import MAX_COMMAND_BYTES, MAX_ROWS, SMALLEST, Call, Row, narrow
 from evalshard.manifest.template import BadTemplate, Template, folder_name, split
 
 RESERVED = ("row_id", "row_dir")
@@ -29,14 +29,19 @@ def read_rows(raw: Any, path: Path, providers: Mapping[str, Provider], places: S
     document = documents.convert(raw | {"rows": ()}, Document, str(path))
     calls = {name: _call(name, provider, path) for name, provider in {**providers, **document.providers}.items()}
     defaults = raw.get("defaults") or {}
-    entries, total = [], 0
+    entries, total, size = [], 0, 0
     for number, item in enumerate(raw["rows"]):
         name = item.get("id") if isinstance(item, dict) else ""
         place = places[number] if places else f"row {number + 1}"
         where = f"{path}: {place}" + (f" ({name})" if name and isinstance(name, str) else "")
         entry = _entry(item, defaults, where)
         axes = {axis: _values(axis, values, where) for axis, values in entry.matrix.items()}
-        total += math.prod(map(len, axes.values()))
+        copies = math.prod(map(len, axes.values()))
+        total, size = total + copies, size + copies * _longest_command(entry, axes)
+        if total <= MAX_ROWS and size > MAX_COMMAND_BYTES:
+            raise Refusal(
+                f"{where}: the commands expand to more than {MAX_COMMAND_BYTES >> 30} GiB; move text to files"
+            )
         if total > MAX_ROWS:
             raise Refusal(f"{where}: the manifest expands to more than {MAX_ROWS:,} rows; split it")
         entries.append((entry, axes, where))
@@ -94,6 +99,12 @@ def _entry(item: Any, defaults: dict[str, Any], where: str) -> Entry:
     if bool(entry.command) == bool(entry.shell):
         raise Refusal(f"{where}: needs exactly one of `command` and `shell`")
     return entry
+
+
+def _longest_command(entry: Entry, axes: Mapping[str, Sequence[str] | range]) -> int:
+    text = entry.shell or str(entry.command)
+    listed = {axis: values for axis, values in axes.items() if not isinstance(values, range)}
+    return len(text) + sum(text.count(f"{{{axis}}}") * max(map(len, values)) for axis, values in listed.items())
 
 
 def _text(value: Value) -> str:

@@ -8,8 +8,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from evalshard import documents
 from evalshard.errors import Refusal, closest
 from evalshard.manifest.forms import Entry, Resources
+from evalshard.manifest.model import MAX_ROWS
 
 RESOURCES = Resources.__struct_fields__
 KEYS = (*(key for key in Entry.__struct_fields__ if key not in ("matrix", "resources")), *RESOURCES)
@@ -62,14 +64,20 @@ def read_sheet(data: bytes, path: Path) -> tuple[dict[str, Any], list[str]]:
         header, lines = read_table(data, path, ("id", "shell"))
     if not header:
         raise Refusal(f"{path}: found no header with the columns `id` and `command` (or `shell`); add one")
-    columns = [key_of(title) if key_of(title) in KEYS else title for title in header]
+    # An axis is spelt as its placeholder is, whatever the case of its title.
+    used = {name.decode(errors="replace") for name in re.findall(rb"\{([^{}\s]+)\}", data)}
+    spelt = {key_of(name): name for name in (*sorted(used), *KEYS)}
+    columns = [
+        title if title in used and key_of(title) not in KEYS else spelt.get(key_of(title), title) for title in header
+    ]
     for index, column in enumerate(columns):
         if column and column in columns[:index]:
             raise Refusal(f"{path}: the column `{column}` is given twice; keep one")
         meant = column not in KEYS and closest(key_of(column), KEYS, 0.84)
         if meant and meant not in columns and f"{{{column}}}".encode() not in data:
             raise Refusal(f"{path}: the column `{column}` would be an axis; did you mean `{meant}`? If not, rename it")
-    rows, places = [], []
+    rows: list[dict[str, Any]] = []
+    places = []
     for number, cells in lines:
         row: dict[str, Any] = {"matrix": {}}
         for column, cell in zip(columns, cells, strict=True):
@@ -81,6 +89,10 @@ def read_sheet(data: bytes, path: Path) -> tuple[dict[str, Any], list[str]]:
                 row.setdefault("resources", {})[column] = cell
             elif cell and column in KEYS:
                 row[column] = re.findall(r"""[^\s,;\[\]'"]+""", cell) if column in _LISTS else cell
+        if row.get("command", "").startswith('["'):
+            row["command"] = documents.parse(row["command"].encode(), Path(f"{path}: line {number}"))
+        if len(rows) == MAX_ROWS:
+            raise Refusal(f"{path}: has more than {MAX_ROWS:,} rows; split it")
         rows.append(row)
         places.append(f"line {number}")
     return {"rows": rows}, places

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import unicodedata
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ _TOKEN = re.compile(
 )
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|\$\{[^}]*\}""", re.DOTALL)
 _OPERATOR = re.compile(r"\|\|?|>>?|&&|(?<!\S)[<&](?!\S)|;(?!\S)")
+_LOOKALIKE = re.compile("[\u00a0\u202f\u3000\u2018\u2019\u201c\u201d]")
 _WORD = re.compile(r"[^ \t\r\n]+")
 _SHELL_SYNTAX = re.compile(r"""\\.|\$\(|<<<|<<-?[ \t]*(['"\\]?)(\w+)['"]?|(?<![^\s;])#|['"()\n]""", re.DOTALL)
 _UNFIT = re.compile(r"[^\w.+=@-]")
@@ -38,7 +40,7 @@ class Reference(NamedTuple):
 
 
 def folder_name(text: str) -> str:
-    return _UNFIT.sub("_", text)
+    return _UNFIT.sub("_", unicodedata.normalize("NFC", text))
 
 
 class Template:
@@ -108,7 +110,13 @@ def _refer(part: Reference, values: Mapping[str, str], row_ids: Collection[str],
 def split(command: str) -> list[str]:
     """Split by shell quoting rules, refusing operators that only a shell would act on."""
     quoted = "'" in command or '"' in command or "\\" in command
-    operator = _OPERATOR.search(_QUOTED.sub("x", command))
+    bare = _QUOTED.sub("x", command)
+    if pasted := _LOOKALIKE.search(bare):
+        raise BadTemplate(
+            f"`command` holds a {unicodedata.name(pasted[0]).lower()}, which neither separates nor quotes words; "
+            "type a plain one, or put it in quotes"
+        )
+    operator = _OPERATOR.search(bare)
     if operator:
         raise BadTemplate(
             f"no shell sees `command`, so `{operator[0]}` would reach the program as text; "

@@ -1,0 +1,87 @@
+"""Shows that the tests can fail: each guarantee is broken in a copy of the product, and a test must notice."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from project import REPOSITORY
+
+MACHINE = "faults/test_lifecycle_machine.py"
+# The guarantee; the file, and the text in it that is replaced; the test that must then fail.
+BREAKS = {
+    "1 every row once": (
+        "plan.py",
+        "yield from filter(None, packs)",
+        "yield from filter(None, packs[1:])",
+        "core/test_plan.py::test_every_plan_keeps_the_rules",
+    ),
+    "2 frozen": (
+        "run.py",
+        "self.layout.snapshot.absolute() if self.plan.code.snapshot_sha256 else ",
+        "",
+        "core/test_freeze.py::test_rows_run_the_code_as_it_was_frozen",
+    ),
+    "3 kill anything": ("lifecycle/__init__.py", "self.dispatchers[shard.pool].adopt(shard)", "pass", MACHINE),
+    "4 record, then act": (
+        "lifecycle/dispatcher.py",
+        "            self.run.ledger.append(*(receipt for _, receipt in prepared), durable=True)",
+        "            list(self.backend.submit([task for task, _ in prepared]))",
+        MACHINE,
+    ),
+    "5 no answer": (
+        "lifecycle/tracker.py",
+        "        self.polls.back_off(self.clock())",
+        '        [self._enter(live, Status("ended")) for live in watched if self.trouble]',
+        MACHINE,
+    ),
+    "6 one owner of retries": (
+        "lifecycle/settle.py",
+        "AUTOMATIC_RETRIES = 1",
+        "AUTOMATIC_RETRIES = 2",
+        "core/test_resume.py::test_a_row_that_is_killed_twice_fails_as_infrastructure_and_spares_its_pack",
+    ),
+    "7 evidence decides": (
+        "verify.py",
+        "(actual == digest or digest == evidence.UNREADABLE)",
+        "actual",
+        "core/test_evidence.py::test_check_names_any_file_that_was_tampered_with",
+    ),
+    "8 limits hold": (
+        "lifecycle/dispatcher.py",
+        "self.lifecycle.claims(shard), attempt.lanes",
+        "(), attempt.lanes",
+        MACHINE,
+    ),
+    "9 secrets by name": (
+        "lifecycle/tasks.py",
+        "for name in run.env_names if name not in own",
+        "for name in ()",
+        "core/test_local.py::TestLocal::test_a_secret_reaches_only_its_rows_and_no_file",
+    ),
+    "10 no substitutes": (
+        "assets.py",
+        "elif asset.sha256 and now.sha256 != asset.sha256:",
+        "elif False:",
+        "core/test_freeze.py::test_a_missing_or_wrong_asset_blocks_its_rows_until_it_is_right",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guarantee", BREAKS)
+def test_a_broken_guarantee_is_caught(tmp_path, guarantee):
+    file, sound, broken, test = BREAKS[guarantee]
+    for name in ("scripts", "rules", "profiles", "schemas"):
+        shutil.copytree(REPOSITORY / name, tmp_path / name)
+    shutil.copy(REPOSITORY / "Snakefile", tmp_path)
+    path = tmp_path / "scripts/evalshard" / file
+    assert path.read_text().count(sound) == 1
+    path.write_text(path.read_text().replace(sound, broken))
+    argv = [sys.executable, "-m", "pytest", "-qx", "--hypothesis-profile=first-failure", f"tests/{test}"]
+    environ = os.environ | {"PYTHONPATH": str(tmp_path / "scripts")}
+    done = subprocess.run(argv, cwd=REPOSITORY, env=environ, capture_output=True, text=True)
+    assert (done.returncode, "1 failed" in done.stdout) == (1, True), done.stdout
+    assert "AssertionError" in done.stdout or "assert " in done.stdout

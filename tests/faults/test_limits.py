@@ -1,0 +1,41 @@
+"""Past a stated limit, a manifest is refused within a cap on memory and processor time."""
+
+import resource
+import subprocess
+import sys
+
+import pytest
+
+READ = """
+import sys
+from pathlib import Path
+from evalshard import documents, errors, manifest
+with errors.shown():
+    manifest.read_manifest(Path(sys.argv[1]), documents.read_bytes(Path(sys.argv[1])), {})
+"""
+AXES = ", ".join(f"a{number}: {{range: [0, 1000]}}" for number in range(9))
+CASES = {
+    "matrix.yaml": (f"rows: [{{id: r, command: x, matrix: {{{AXES}}}}}]", "more than 1,000,000 rows"),
+    "commands.yaml": (
+        f"rows: [{{id: 'r{{n}}', command: '{'{v}' * 999}', matrix: {{v: {'x' * 999}, n: {{range: [0, 9999]}}}}}}]",
+        "more than 1 GiB",
+    ),
+    "aliases.yaml": ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(99)), "aliases"),
+    "deep.yaml": ("- " * 100_000 + "x", "nested too deeply"),
+    "deep.json": ("[" * 1_000_000, "nested too deeply"),
+    "large.json": (None, "larger than 512 MiB"),
+}
+
+
+def cap():
+    resource.setrlimit(resource.RLIMIT_AS, (400 << 20, 400 << 20))
+    resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_manifest_past_a_limit_is_refused(tmp_path, name):
+    text, message = CASES[name]
+    with (tmp_path / name).open("w") as file:
+        file.write(text) if text else file.truncate(2 << 30)
+    done = subprocess.run([sys.executable, "-c", READ, tmp_path / name], preexec_fn=cap, capture_output=True, text=True)
+    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (1, True, False), done.stderr
