@@ -182,6 +182,7 @@ class SpecSidecar(Struct, frozen=True, kw_only=True):
     name: str
     command: tuple[str, ...]
     health_url: str
+    health_status: tuple[int, ...] = ()
     env: dict[str, str]
     timeout_s: float
 

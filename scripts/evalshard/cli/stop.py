@@ -7,6 +7,7 @@ from evalshard import files
 from evalshard.config import Config
 from evalshard.errors import explain, say
 from evalshard.lifecycle import Lifecycle
+from evalshard.lifecycle.routes import probe_runs
 from evalshard.records import Receipt
 from evalshard.run import Run, take_lock
 from evalshard.site import saved_site
@@ -24,11 +25,15 @@ def main(args: Namespace) -> int:
         run.ledger.append(Receipt(event="halt"), durable=True)
     take_lock(run.layout, args.wait)
     run.ledger.refresh()
-    shards = [shard for shard in run.plan.shards if run.history.live(shard.shard_id)]
-    if not shards:
+    busy = [each for each in (run, *probe_runs(run.layout)) if any(map(each.history.live, each.shards))]
+    if not busy:
         print(f"No task of {args.run} is running. The same snakemake command carries on.")
-        return 0
+    return max((_stop(each, args.wait) for each in busy), default=0)
+
+
+def _stop(run: Run, wait_s: float) -> int:
+    shards = [shard for shard in run.plan.shards if run.history.live(shard.shard_id)]
     lifecycle = Lifecycle(run, Config(manifest=run.plan.manifest_name), saved_site(run.layout), shards=shards)
-    outcome = lifecycle.stop_all(lambda error: say(f"evalshard: {explain(error)}"), args.wait)
+    outcome = lifecycle.stop_all(lambda error: say(f"evalshard: {explain(error)}"), wait_s)
     print(f"{outcome[0].upper()}{outcome[1:]}. The same snakemake command carries on.")
     return 0 if lifecycle.is_idle else 1

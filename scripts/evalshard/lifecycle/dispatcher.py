@@ -12,6 +12,7 @@ from evalshard import files
 from evalshard.backends.base import Context, Refused, Unreachable
 from evalshard.lifecycle import tasks
 from evalshard.lifecycle.readiness import blocked
+from evalshard.lifecycle.routes import Routes
 from evalshard.lifecycle.tracker import LOST, UNSENT, Live, Pace, Tracker
 from evalshard.records import Shard
 from evalshard.verify import Proof
@@ -40,6 +41,7 @@ class Dispatcher:
             tell=lifecycle.tell,
             closed=self._closed,
         )
+        self.routes = Routes(self)
         self._proofs: dict[str, dict[str, Proof]] = defaultdict(dict)
         self._refused: dict[str, Refused] | None = None
         self._preflights = Pace(self.backend.poll_s)
@@ -64,11 +66,12 @@ class Dispatcher:
         """Do all that is due, and return the seconds until more may be."""
         self.tracker.step()
         if not self.lifecycle.halting:
+            self.routes.step()
             while self.inbox:
                 self._advance(self.inbox.popleft())
             self._launch()
             self._widen()
-        busy = self.tracker.live or self.lifecycle.admission.is_waiting(self.name)
+        busy = self.tracker.live or self.routes.busy or self.lifecycle.admission.is_waiting(self.name)
         return (
             0
             if self.inbox and not self.lifecycle.halting
@@ -91,6 +94,8 @@ class Dispatcher:
             return
         if self.run.open_rows(shard_id):
             lifecycle.rule(shard, lifecycle.readiness.review(shard)[0])
+        if self.run.open_rows(shard_id) and self.routes.holds(shard):
+            return
         lifecycle.taken.add(shard_id)
         if self.run.open_rows(shard_id):
             lifecycle.admission.queue(shard, lifecycle.claims(shard))
@@ -107,9 +112,12 @@ class Dispatcher:
             return
         prepared = []
         for shard_id in lifecycle.admission.admit(self.name, self.backend.batch):
+            if self.routes.starts(shard_id):
+                continue
             shard = self.run.shards[shard_id]
             rulings, inputs = lifecycle.readiness.review(shard)
             refused = tracker.refusal or (self._refused or {}).get(shard.row_ids[0])
+            refused = refused or self.routes.refusal(self.run.sample(shard))
             lifecycle.rule(shard, [blocked(self.run.open_rows(shard_id), refused)] if refused else rulings)
             lifecycle.taken.discard(shard_id)
             self._unstarted.discard(shard_id)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import http.client
 import os
 import re
 import socket
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Callable
 from typing import Any
@@ -26,14 +26,19 @@ class Sidecar:
         self.spec, self.name, self.timeout_s = spec, settings["name"], settings["timeout_s"]
         self.argv = [word.replace("{port}", port).encode() for word in settings["command"]]
         self.url = settings["health_url"].replace("{port}", port)
+        self.statuses = settings["health_status"]
         self.environ = {name: value.replace("{port}", port) for name, value in settings["env"].items()}
         self.log = "{}/sidecar-{}.log".format(folder, re.sub(r"[^\w.-]", "-", self.name))
 
     def is_healthy(self) -> bool:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with contextlib.suppress(OSError, http.client.HTTPException), direct.open(self.url, timeout=2):
-            return True
-        return False
+        try:
+            with direct.open(self.url, timeout=2):
+                return True
+        except urllib.error.HTTPError as error:
+            return error.code in self.statuses
+        except (OSError, http.client.HTTPException):
+            return False
 
     def serve(self, supervisor: int) -> int:
         """Runs in a process of its own, until that is told to stop."""
