@@ -1,10 +1,11 @@
 """A person's yes, and whose it is."""
 
-import getpass
 import socket
 import sys
 from argparse import ArgumentParser, Namespace
 from typing import Literal
+
+import psutil
 
 from evalshard.errors import Refusal, plain
 
@@ -15,7 +16,7 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def person(args: Namespace) -> str:
-    return words(args.by, "--by") or f"{getpass.getuser()}@{socket.gethostname()}"
+    return words(args.by, "--by") or f"{psutil.Process().username()}@{socket.gethostname()}"
 
 
 def words(text: str | None, flag: str) -> str:

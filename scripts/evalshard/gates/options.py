@@ -18,7 +18,7 @@ from evalshard.site import Site, load_site
 
 PROFILE = "profiles/local"
 # These belong to one stage's run, and mean nothing to the commands around it.
-_OF_ONE_RUN = ("stage", "run_root", "only", "reuse", "reuse_reason", "show")
+OF_ONE_RUN = ("stage", "run_root", "only", "reuse", "reuse_reason", "show")
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -66,7 +66,7 @@ class Options:
         for flag, value in (("--evalshard-site", self.site), ("--jobs", self.jobs), ("--cores", self.cores)):
             words += [flag, value] if value else []
         words += ["--configfile", *self.configfiles] if self.configfiles else []
-        pairs = {key: value for key, value in self.config.items() if key in kept or key not in _OF_ONE_RUN} | config
+        pairs = {key: value for key, value in self.config.items() if key in kept or key not in OF_ONE_RUN} | config
         return words + (["--config", *(f"{key}={value}" for key, value in pairs.items())] if pairs else [])
 
     def command(self, gate: str, *kept: str, **config: object) -> str:

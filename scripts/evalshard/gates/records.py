@@ -41,6 +41,8 @@ class Envelope(Struct, frozen=True, kw_only=True):
     secrets: tuple[str, ...]
     # Tasks at once, for each pool and provider.
     concurrency: dict[str, int]
+    # What a pool requests for rows that name no memory.
+    default_memory_mb: dict[str, int] = {}
     gpu_hours: float | None = None
     cpu_hours: float | None = None
 

@@ -15,7 +15,9 @@ MOST_TRIES = 20
 
 def choose(study: Study, stage: str) -> tuple[str, ...]:
     """The value of `only` for this stage."""
-    given = study.request.config.only or getattr(study.gates, stage)
+    only, own = study.request.config.only, getattr(study.gates, stage)
+    # An `only` in a config file is meant for the formal run.
+    given = only if "only" in study.options.config else own or only
     if not given:
         return _sample(study, stage)
     rows = graph.scope(study.manifest.rows, given, study.manifest.path)

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from evalshard import driver, files, freeze, plan, snapshot
+from evalshard.config import Config
 from evalshard.errors import Refusal, some
 from evalshard.freeze import Request
 from evalshard.gates import catalog, environment
 from evalshard.gates.book import Book
 from evalshard.gates.data import DataFile, Scale, read_data_manifest
-from evalshard.gates.options import Options
+from evalshard.gates.options import OF_ONE_RUN, Options
 from evalshard.gates.programs import Program, programs
 from evalshard.gates.records import Finding, Gate, Inputs, Record, unchecked
 from evalshard.gates.settings import parse_gates
@@ -37,9 +38,7 @@ SUBJECTS = {
     "access": "the pools or secrets",
 }
 # Config keys that cannot change a result, or that are bound as another subject.
-_NOT_PROTOCOL = frozenset(
-    ["manifest", "run_root", "only", "stage", "reuse", "reuse_reason", "show", "stall", "pathvars", "secrets", "gates"]
-)
+_NOT_PROTOCOL = (*OF_ONE_RUN, "manifest", "stall", "table", "pathvars", "secrets", "gates")
 
 
 class Kind(NamedTuple):
@@ -70,7 +69,7 @@ class Study:
         self.rows = {row.id: row for row in self.manifest.rows if row.selection == "selected"}
         # Stages take their folders from the manifest's default run root, whatever run_root says.
         self.base = base
-        self.book = Book.at(base.with_name(f"{base.name}-gates"))
+        self.book = Book.at(Path(f"{base}-gates"))
         described = [Path(name).expanduser() for name in (self.gates.environment, self.gates.data) if name]
         not_code = (*request.settings, *described, *catalog.tracked_files(Path(self.gates.results)))
         self.request = replace(request, settings=not_code)
@@ -78,7 +77,7 @@ class Study:
 
     def fresh_root(self, stage: str) -> Path:
         suffixes = (f"-{number}" if number > 1 else "" for number in count(1))
-        paths = (self.base.with_name(f"{self.base.name}-{stage}{suffix}") for suffix in suffixes)
+        paths = (Path(f"{self.base}-{stage}{suffix}") for suffix in suffixes)
         return next(path for path in paths if not Layout(path).plan.exists() and not Layout(path).attempts.exists())
 
     @cached_property
@@ -159,8 +158,11 @@ class Study:
 
     def _protocol(self) -> dict[str, str]:
         config = self.request.config
-        values = {key: value for key, value in msgspec.structs.asdict(config).items() if key not in _NOT_PROTOCOL}
-        values["gates.offline"] = self.gates.offline
+        # Defaults are left out, so that a key which a later release adds changes no digest.
+        plain = Config(manifest=config.manifest)
+        keys = [key for key in config.__struct_fields__ if key not in _NOT_PROTOCOL]
+        values = {key: getattr(config, key) for key in keys if getattr(config, key) != getattr(plain, key)}
+        values |= {} if self.gates.offline else {"gates.offline": False}
         texts = {key: msgspec.json.encode(value, order="sorted") for key, value in values.items()}
         shown = {f"config {key}": text.decode() if len(text) < 20 else sha256(text) for key, text in texts.items()}
         return {"manifest": sha256(self.manifest.data), **shown}

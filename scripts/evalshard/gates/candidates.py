@@ -1,0 +1,83 @@
+"""The artifacts of a run that could be promoted, ranked by a score."""
+
+import math
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from evalshard.collect import Collected
+from evalshard.errors import Refusal, some, suggest
+from evalshard.scores import Score, cells, metrics
+from evalshard.scores.rows import scores_by_row
+from evalshard.worker import evidence
+
+MOST_SHOWN = 50
+
+
+class Candidate(NamedTuple):
+    row_id: str
+    file: str
+    sha256: str
+    # None if the row has no such score, or no finite one.
+    value: float | None
+
+    @property
+    def path(self) -> str:
+        return f"{self.row_id}/{self.file}"
+
+
+def rank(collected: Collected, pattern: str, score: str, lowest: bool | None) -> tuple[list[Candidate], bool]:
+    """The matching files of accepted, passed rows, best first and unscored last; and whether lowest is best."""
+    passing = {row_id: result for row_id, result in collected.results.items() if result.outcome == "passed"}
+    found = [
+        (row_id, name, digest)
+        for row_id, result in passing.items()
+        for name, digest in result.artifacts.items()
+        if (fnmatchcase(name, pattern) or fnmatchcase(name, f"*/{pattern}"))
+        and not digest.startswith((evidence.LINK, evidence.UNREADABLE))
+    ]
+    if not found:
+        names = dict.fromkeys(name for result in passing.values() for name in result.artifacts)
+        raise Refusal(f"no passed row has a file {pattern}; {suggest(pattern, names)}")
+    scores = scores_by_row(collected.run, {row_id: passing[row_id] for row_id, _, _ in found})
+    chosen: dict[str, Score] = {}
+    for row_id, own in scores.items():
+        named = [each for each in own if score in (each.metric, f"{each.task}/{each.metric}")]
+        # `acc` stands for lm-eval's `acc,none`.
+        named = named or [each for each in own if metrics.matches(each.metric, [score])]
+        if len(named) > 1:
+            choices = some([f"{each.task}/{each.metric}" for each in named])
+            raise Refusal(f"row {row_id} has several scores named {score}; give one of {choices}")
+        if named and math.isfinite(named[0].value):
+            chosen[row_id] = named[0]
+    if not chosen:
+        known = dict.fromkeys(each.metric for own in scores.values() for each in own)
+        raise Refusal(f"no row with {pattern} has a finite score {score}; {suggest(score, known)}")
+    if lowest is None:
+        plan, sample = collected.run.plan, next(iter(chosen.values()))
+        lowest = metrics.better_of(sample.metric, sample.better, cells.table_of(plan)) == "lower"
+    candidates = [Candidate(*each, chosen[each[0]].value if each[0] in chosen else None) for each in found]
+    sign = 1 if lowest else -1
+    return sorted(candidates, key=lambda each: math.inf if each.value is None else sign * each.value), lowest
+
+
+def table(candidates: Sequence[Candidate], score: str, lowest: bool) -> Iterator[str]:
+    yield f"candidates by {score}, {'lowest' if lowest else 'highest'} first:"
+    for place, each in enumerate(candidates[:MOST_SHOWN], 1):
+        standing = f"{'-':>4}  {'no score':<12}" if each.value is None else f"{place:>4}  {each.value:<12.6g}"
+        yield f"{standing}  {each.sha256[:12]}  {each.path}"
+    if len(candidates) > MOST_SHOWN:
+        yield f"... and {len(candidates) - MOST_SHOWN:,} more"
+
+
+def pick(candidates: Sequence[Candidate], name: str) -> Candidate:
+    named = [each for each in candidates if name in (each.row_id, each.path)]
+    if not named:
+        raise Refusal(
+            f"`{name}` is not a candidate; {suggest(name, dict.fromkeys(each.row_id for each in candidates))}"
+        )
+    if len(named) > 1:
+        raise Refusal(f"row {name} has several such files; give one of {some([each.path for each in named])}")
+    if named[0].value is None:
+        raise Refusal(f"row {name} has no such score, so nothing speaks for it; pick a ranked candidate")
+    return named[0]

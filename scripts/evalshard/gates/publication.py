@@ -1,0 +1,160 @@
+"""The audit before publication, and the copy into the curated results. Both need nothing but the run's folder."""
+
+import os
+import shlex
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from evalshard import files, leaks, snapshot
+from evalshard.collect import UNMEASURED, Collected, check
+from evalshard.errors import Refusal, count, some
+from evalshard.gates import catalog
+from evalshard.gates.book import Book
+from evalshard.gates.records import Finding, failed, passed
+from evalshard.report import summary
+from evalshard.run import Run
+from evalshard.worker.evidence import file_sha256
+
+MOST_PROBLEMS = 20
+_AGAIN = "pass the gates and run with stage=formal"
+_IGNORE = "".join(
+    ["# Git sees the report. The evidence stays here, ignored.\n*\n", *map("!/{}\n".format, catalog.TRACKED)]
+)
+
+
+def audit(collected: Collected) -> list[Finding]:
+    findings = []
+    for part in (_evidence, _secrets, _gates, _code, _completeness):
+        found = list(part(collected))
+        findings += [each for each in found if each.state == "failed"] or found
+    return findings
+
+
+def _evidence(collected: Collected) -> Iterator[Finding]:
+    problems = [each for each in collected.collection.problems if each.kind != "leaked"]
+    for problem in problems[:MOST_PROBLEMS]:
+        yield failed("evidence", summary.describe(problem), "copy the run's folder again from where it ran")
+    yield passed("evidence", f"{count(len(collected.results), 'row')} verified")
+
+
+def _secrets(collected: Collected) -> Iterator[Finding]:
+    for problem in [each for each in collected.collection.problems if each.kind == "leaked"][:MOST_PROBLEMS]:
+        yield failed("secrets", summary.describe(problem), "do that where it ran, and resume the run")
+    here = some(sorted(leaks.guarded(collected.run))) or "none"
+    yield passed("secrets", f"no file holds a credential that was set where it ran, or that is set here ({here})")
+
+
+def _gates(collected: Collected) -> Iterator[Finding]:
+    run = collected.run
+    plan, book = run.plan, Book.inside(run)
+    if plan.stage != "formal":
+        what = f"a {plan.stage} is an engineering check" if plan.stage else "it ran without gates"
+        yield failed("gates", f"{what}, and can never be published", _AGAIN)
+        return
+    try:
+        start = next((each for each in book.of("formal", "started") if each.run_uid == plan.run_uid), None)
+        manifest = book.inputs(start)["protocol"]["manifest"] if start else ""
+    except Refusal as error:
+        yield failed("gates", str(error), "copy the run's folder again from where it ran")
+        return
+    if start is None or (manifest, start.bound["code"]) != (plan.source_manifest_sha256, plan.code.snapshot_sha256):
+        yield failed("gates", "it carries no gate records for its manifest and code", _AGAIN)
+        return
+    held = {each.gate: each for each in book.records if each.state == "passed" and not each.envelope}
+    held |= {each.gate: each for each in book.of("approval", "passed") if each.id == start.approval}
+    waiver = held["approval"].pilot_waiver if "approval" in held else ""
+    for gate in ("preflight", "smoke", "pilot", "approval"):
+        if gate == "pilot" and gate not in held and waiver:
+            yield passed("gates", f"pilot waived: {waiver}")
+        elif gate in held and held[gate].bound.items() <= start.bound.items():
+            yield passed("gates", f"{gate} at {held[gate].at}{f' by {held[gate].by}' * (gate == 'approval')}")
+        else:
+            yield failed("gates", f"it carries no passed {gate} for its inputs", _AGAIN)
+
+
+def _code(collected: Collected) -> Iterator[Finding]:
+    plan = collected.run.plan
+    if not plan.code.snapshot_sha256:
+        yield failed("code", "unverified: rows ran in place, without a snapshot", f"commit the code, {_AGAIN}")
+    elif plan.code.dirty:
+        yield failed("code", "dirty: it ran with uncommitted changes", f"commit the code, {_AGAIN}")
+    if changed := [name for name, digest in collected.collection.snapshot_leftovers.items() if digest]:
+        fix = f"have rows write only under {{row_dir}}, {_AGAIN}"
+        yield failed("code", f"unverified: {some(changed)} changed in the snapshot", fix)
+    if plan.reuse and plan.reuse.code_changes and any(each.reused_from for each in collected.results.values()):
+        evidence = f"mixed: rows of {plan.reuse.run_id} ran before {some(plan.reuse.code_changes)} changed"
+        yield failed("code", evidence, f"{_AGAIN}, without reuse")
+    yield passed("code", f"commit {plan.code.commit}, clean and unchanged")
+
+
+def _completeness(collected: Collected) -> Iterator[Finding]:
+    run, collection, states = collected.run, collected.collection, collected.states
+    root = shlex.quote(str(run.layout.root))
+    if run.plan.only or collection.counts.get("out_of_scope"):
+        yield failed("completeness", "it is a scoped run", f"{_AGAIN}, without `only`")
+    if collection.counts.get("pending") or not run.history.report_is_current:
+        yield failed("completeness", "it is unfinished", "resume it with the same snakemake command")
+    required = [row.id for row in run.rows.values() if not row.optional]
+    if blocked := [row_id for row_id in required if states[row_id] == "blocked"]:
+        fix = f"`evalshard status {root}` says why; remove that, and resume"
+        yield failed("completeness", f"required row {some(blocked)} is blocked", fix)
+    if lost := [
+        each for each in required if states[each] == "failed" and collected.results[each].failure_class in UNMEASURED
+    ]:
+        fix = f"`evalshard retry {root} --reason TEXT`, and resume"
+        yield failed("completeness", f"required row {some(lost)} measured nothing", fix)
+    yield passed("completeness", f"{summary.headline(collection)} {summary.standing(collection)}")
+
+
+def copy_run(run: Run, entry: catalog.Entry, target: Path) -> None:
+    """The copy is audited too, since the source may have changed while a person was deciding."""
+    layout = run.layout
+    links = files.read(layout.code_listing, snapshot.Listing).linked
+    # The site's values are private, and the snapshot's links lead to one machine's ignored files.
+    left_out = {layout.site, layout.lock, layout.displaced, *(layout.snapshot / name for name in links)}
+    skipped, copies = set(map(str, left_out)), dict[tuple[int, int], str]()
+
+    def ignore(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if os.path.normpath(f"{folder}/{name}") in skipped]
+
+    def copy(source: str, name: str) -> None:
+        # A row's files have two names and take their space once. Sockets and pipes are not evidence.
+        found = os.stat(source)
+        if (found.st_dev, found.st_ino) in copies:
+            files.link(copies[found.st_dev, found.st_ino], name)
+        elif stat.S_ISREG(found.st_mode):
+            copies[found.st_dev, found.st_ino] = shutil.copyfile(source, name)
+            os.chmod(name, found.st_mode & 0o555)
+
+    shutil.copytree(layout.root, target, symlinks=True, ignore=ignore, copy_function=copy)
+    files.write(target / ".gitignore", _IGNORE.encode())
+    twin = Run.open(target)
+    if file_sha256(twin.layout.ledger) != entry.sha256 or any(each.state == "failed" for each in audit(check(twin))):
+        raise Refusal(f"{layout.root} changed while it was being copied, so nothing was published")
+
+
+def copy_artifact(source: Path, entry: catalog.Entry, target: Path) -> None:
+    shutil.copyfile(source, target)
+    target.chmod(0o444)
+    if file_sha256(target) != entry.sha256:
+        raise Refusal(f"{source} changed while it was being copied, so nothing was published")
+
+
+def promote(folder: Path, entry: catalog.Entry, fill: Callable[[Path], None]) -> None:
+    """The copy gets its name when it is whole, and its entry last. A command that was killed can be run again."""
+    target = folder / entry.path
+    with catalog.locked(folder):
+        if any(each.id == entry.id for each in catalog.entries(folder)):
+            return
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+            files.write(Path(scratch, ".gitignore"), b"*\n")
+            fill(Path(scratch, "copy"))
+            if target.is_dir():
+                # No entry names it, so it is left from a command that was killed. It is kept, out of the way.
+                target.rename(Path(tempfile.mkdtemp(prefix=".unlisted-", dir=folder), target.name))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, "copy").rename(target)
+        catalog.add(folder, entry)

@@ -1,0 +1,263 @@
+"""The commands for each phase on a machine that is reached by SSH. They are only ever printed."""
+
+import os
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from evalshard import files
+from evalshard.errors import Refusal, plain
+from evalshard.gates import sequence
+from evalshard.gates.machine import Target, split
+from evalshard.gates.study import Study
+from evalshard.layout import Layout
+from evalshard.records import Collection
+
+MACHINE, LAPTOP = "on the machine", "on your computer"
+_GATES = {
+    "preflight": ("preflight", "check the machine without running a row"),
+    "smoke": ("smoke", "run a few rows"),
+    "pilot": ("pilot", "time some more rows"),
+    "approve": ("approval", "read the plan and agree to it"),
+}
+PHASES = ("key", "code", "setup", "data", *_GATES, "formal", "download", "publish")
+MOST_PATHS = 20
+HOST_PLACEHOLDER = "USER@HOST"
+
+
+class Block(NamedTuple):
+    where: str
+    # Fixed words: a pasted comment cannot be quoted.
+    purpose: str
+    lines: list[str]
+
+
+def show(phase: str, block: Block) -> str:
+    """In a subshell, the first failure ends the block and leaves the person's shell open."""
+    for line in block.lines:
+        if "\n" in line or "\t" in line or plain(line) != line:
+            raise Refusal(f"a value holds a control character, so this cannot be pasted: {line!r}")
+    return "\n".join([f"# {phase}, {block.where}: {block.purpose}", "(", "set -eu", *block.lines, ")", ""])
+
+
+def q(path: str) -> str:
+    """Quoted for the shell, with `~/` still meaning the home of whoever runs it."""
+    return f'"$HOME"/{shlex.quote(path[2:] or ".")}' if path == "~" or path.startswith("~/") else shlex.quote(path)
+
+
+def _from_home(path: str) -> str:
+    """rsync and sftp start in the home folder."""
+    return f"./{path[2:]}" if path == "~" or path.startswith("~/") else path
+
+
+class Runbook:
+    def __init__(self, study: Study, target: Target) -> None:
+        self.study, self.target, self.machine = study, target, target.machine
+        self.python = q(f"{target.project}/.venv/bin/python")
+        self.host = self.machine.host or HOST_PLACEHOLDER
+        self.key = f"~/.ssh/{self.machine.name}-deploy"
+        config = study.request.config
+        self.runs = (Path(config.run_root) if config.run_root else study.base).parent
+        place = "-".join(filter(None, [self.host.rpartition("@")[2], str(self.machine.port or "")]))
+        self.downloads = Path("runs", place)
+
+    def blocks(self, phase: str) -> Iterator[Block]:
+        if phase in _GATES:
+            gate, purpose = _GATES[phase]
+            yield Block(MACHINE, purpose, [*self._enter(), self._command(gate)])
+        else:
+            yield from getattr(self, f"_{phase}")()
+
+    def next_phase(self) -> str:
+        """On the machine the gates tell. Elsewhere, only a downloaded run does."""
+        study = self.study
+        if not self.target.is_here:
+            return "publish" if self._downloaded() else "key"
+        if not Path(".venv/bin/python").exists():
+            return "setup"
+        if any(each.state == "failed" for each in study.data[1]):
+            return "data"
+        if still_open := sequence.before(study)[1]:
+            return still_open[0].gate.replace("approval", "approve")
+        ended = Layout(sequence.run_root(study, "formal", study.request.config.only)).collection
+        return "download" if ended.exists() and files.read(ended, Collection).verdict != "incomplete" else "formal"
+
+    def _ops(self, name: str) -> str:
+        return q(f"{self.target.ops}/{name}")
+
+    def _enter(self) -> list[str]:
+        venv = q(f"{self.target.project}/.venv/bin")
+        return [f"cd {q(self.target.project)}", f'export PATH={venv}:"$PATH"']
+
+    def _come_home(self) -> list[str]:
+        """Printed on the machine, a block for your computer cannot know the project's place there."""
+        return [] if self.target.is_here else [f"cd {q(str(Path.cwd()))}"]
+
+    def _command(self, gate: str) -> str:
+        kept = ("only", "run_root") if gate in ("approval", "formal") else ()
+        return f"{self.python} -m {self.study.options.command(gate, *kept)}"
+
+    def _key(self) -> Iterator[Block]:
+        key, comment = q(self.key), shlex.quote(f"{self.machine.name} deploy key")
+        lines = [
+            'mkdir -p -m 700 "$HOME"/.ssh',
+            f"[ -e {key} ] || ssh-keygen -q -t ed25519 -N '' -C {comment} -f {key}",
+            f"cat {q(self.key + '.pub')}",
+        ]
+        yield Block(
+            MACHINE, "make a key, then add the printed public half to the repository as a read-only deploy key", lines
+        )
+
+    def _code(self) -> Iterator[Block]:
+        checkout, branch = q(self.target.checkout), shlex.quote(self.machine.branch)
+        ssh = shlex.quote(f"core.sshCommand=ssh -i {self.key} -o IdentitiesOnly=yes")
+        lines = [
+            f"if [ -e {q(self.target.checkout + '/.git')} ]; then",
+            f"  cd {checkout}",
+            "  git stash push --include-untracked --message 'before the runbook pulled'",
+            "  git fetch origin",
+            f"  git checkout {branch} --",
+            f"  git pull --ff-only origin {branch}",
+            "else",
+            f"  git clone --config {ssh} --branch {branch} -- {q(self.machine.origin)} {checkout}",
+            f"  cd {checkout}",
+            "fi",
+            "git submodule update --init --recursive",
+            "git --no-pager log --oneline -1",
+        ]
+        yield Block(MACHINE, "clone, or stash local changes and fast-forward", lines)
+
+    def _setup(self) -> Iterator[Block]:
+        base, install = q(self.machine.python), split(self.machine.install, "install")
+        too_old = (
+            "import sys; sys.version_info >= (3, 11) or sys.exit('evalshard needs Python 3.11 or newer; give --python')"
+        )
+        absent = "evalshard is not installed; add it to the requirements, or give --install"
+        lines = [
+            f"cd {q(self.target.project)}",
+            f'{base} -c "{too_old}"',
+            # A rented image has its CUDA build of torch in the base Python.
+            f"[ -x {self.python} ] || {base} -m venv --system-site-packages .venv",
+            "echo '*' > .venv/.gitignore",
+            *([f"{self.python} -m pip install {shlex.join(install)}"] if install else []),
+            f"{self.python} -c 'import evalshard, snakemake' || {{ echo '{absent}' >&2; exit 1; }}",
+        ]
+        yield Block(MACHINE, "make the environment", lines)
+
+    def _rsync(self, *arguments: str) -> str:
+        port = ["-e", f"ssh -p {self.machine.port}"] if self.machine.port else []
+        return " ".join([shlex.join(["rsync", "--archive", "--protect-args", "--partial", *port]), *arguments])
+
+    def _remote(self, path: str) -> str:
+        return shlex.quote(f"{self.host}:{_from_home(path)}")
+
+    def _sftp(self, verb: str, *paths: str) -> str:
+        quoted = ['"{}"'.format(_from_home(path).replace('"', '\\"')) for path in paths]
+        port = ["-P", str(self.machine.port)] if self.machine.port else []
+        # A batch would otherwise forbid a password prompt.
+        argv = ["sftp", "-o", "BatchMode=no", *port, "-b", "-", self.host]
+        return f"printf '%s\\n' {shlex.quote(' '.join([verb, *quoted]))} | {shlex.join(argv)}"
+
+    def _data(self) -> Iterator[Block]:
+        groups = _by_base([each.path for each in (*self.study.data_files, *self.study.spec.weight_files())])
+        if not groups:
+            yield Block(LAPTOP, "nothing to upload", ["echo 'The config lists no data, weights or assets.'"])
+            return
+        send, unpack = self._come_home(), []
+        for number, (base, names) in enumerate(groups.items(), 1):
+            there = self.target.project if base == "." else base
+            if self.machine.transfer == "rsync":
+                # What follows `/./` is the path that is made on the other side.
+                sources = (q(f"{base.rstrip('/')}/./{name}") for name in names)
+                send.append(self._rsync("--copy-links", "--relative", *sources, self._remote(there.rstrip("/") + "/")))
+            else:
+                archive, members = f"{self.machine.name}-data-{number}.tar", [f"./{name}" for name in names]
+                sent = f"{self.machine.disk.rstrip('/')}/{archive}"
+                send += [f'tar -chf "$scratch"/{archive} -C {q(base)} {shlex.join(members)}']
+                send += [f'(cd "$scratch" && {self._sftp("put", archive, sent)})']
+                unpack += [f"tar -xof {q(sent)} -C {q(there)}", f"rm {q(sent)}"]
+        scratch = ["scratch=$(mktemp -d)", "trap 'rm -r \"$scratch\"' EXIT"] if unpack else []
+        yield Block(LAPTOP, "upload data and weights", scratch + send)
+        if unpack:
+            yield Block(MACHINE, "unpack them", unpack)
+
+    def _formal(self) -> Iterator[Block]:
+        machine, script, log, sentinel = self.machine, *map(self._ops, ("formal.sh", "formal.log", "formal.ok"))
+        gates = f"{self.python} -m {shlex.join(['evalshard', 'gates', *self.study.options.words('only', 'run_root')])}"
+        session = f"evalshard-{machine.name}"
+        if machine.detach == "tmux":
+            # A server that is running already would lack the secrets exported in this shell.
+            tmux = f"tmux -L {session}"
+            running, start, attach = f"{tmux} has-session", f"{tmux} new-session -d bash {script}", f"{tmux} attach"
+        else:
+            running = f"screen -S {session} -X version"
+            start, attach = f"screen -dmS {session} bash {script}", f"screen -r {session}"
+        power_off = shlex.join(split(machine.shutdown_command, "shutdown_command"))
+        lines = [
+            *self._enter(),
+            f"if {running} > /dev/null 2>&1; then echo 'It is running already: {attach}' >&2; exit 1; fi",
+            f"root=$({gates} --root)",
+            f'[ -e "$root"/ops/plan.json ] || {gates}',
+            f"mkdir -p {q(self.target.ops)}",
+            f'printf \'%s\\n\' "./$(basename "$root")" > {self._ops("formal.run")}',
+            f"cat > {script} <<'END_OF_SCRIPT'",
+            f"rm -f {sentinel} || exit",
+            "(",
+            "  set -eu",
+            *(f"  {line}" for line in self._enter()),
+            f"  {self._command('formal')}",
+            f"  root=$({gates} --root)",
+            f'  {self.python} -m evalshard check "$root"',
+            f"  printf '%s\\n' \"$root\" > {sentinel}",
+            f") 2>&1 | tee -a {log}",
+            *([f"if [ -s {sentinel} ]; then sync; {power_off} >> {log} 2>&1; fi"] if machine.shutdown else []),
+            "END_OF_SCRIPT",
+            start,
+            f"printf '%s\\n' 'Started. To watch: {attach}' 'The log:' {log}",
+        ]
+        ending = "power off only if it is accepted" if machine.shutdown else "leave the machine up"
+        yield Block(MACHINE, f"start the formal run detached, and {ending}", lines)
+
+    def _download(self) -> Iterator[Block]:
+        runs, listed = str(PurePosixPath(self.target.project, self.runs)), f"{self.target.ops}/formal.run"
+        into = shlex.quote(f"{self.downloads}/")
+        lines = [*self._come_home(), f"mkdir -p {into}"]
+        if self.machine.transfer == "rsync":
+            which = shlex.quote(f"--files-from=:{_from_home(listed)}")
+            lines.append(self._rsync("--hard-links", "--recursive", which, self._remote(f"{runs}/"), into))
+        else:
+            # SFTP alone would drop the run's links.
+            archive = f"{self.target.ops}/formal.tar"
+            pack = [f"read -r run < {q(listed)}", f'tar -cf {q(archive)} -C {q(runs)} "$run"']
+            yield Block(MACHINE, "pack the run folder", pack)
+            lines += [f"cd {into}", self._sftp("get", archive, "formal.tar"), "tar -xof formal.tar", "rm formal.tar"]
+        yield Block(LAPTOP, "fetch the run folder and nothing else", lines)
+
+    def _downloaded(self) -> Path | None:
+        latest = max(self.downloads.glob("*/ops/plan.json"), key=lambda plan: plan.stat().st_mtime, default=None)
+        return latest.parents[1] if latest else None
+
+    def _publish(self) -> Iterator[Block]:
+        name = Path(self.study.request.config.run_root or f"{self.study.base}-formal").name
+        run = self._downloaded() or self.downloads / name
+        lines = [*self._come_home(), shlex.join(["evalshard", "publish", str(run)])]
+        yield Block(LAPTOP, "audit the run and add it to the curated results", lines)
+
+
+def _by_base(paths: Sequence[str]) -> dict[str, list[str]]:
+    """Paths from the project, the home folder or the root. A long list shrinks to the folders that hold it."""
+    groups = defaultdict(list)
+    for path in dict.fromkeys(map(os.path.normpath, paths)):
+        if path.startswith(".."):
+            raise Refusal(f"{path} is outside the project; list it by its full path, or move it in")
+        base = "~" if path.startswith("~/") else "/" if path.startswith("/") else "."
+        groups[base].append(path if base == "." else path.partition("/")[2])
+    for base, names in groups.items():
+        if len(names) > MOST_PATHS:
+            folders = defaultdict(list)
+            for name in names:
+                folders[tuple(name.split("/")[: 1 if base == "." else 2])].append(name)
+            groups[base] = [os.path.commonpath(members) for members in folders.values()]
+    return groups

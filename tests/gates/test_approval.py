@@ -1,0 +1,186 @@
+import json
+import os
+
+import pytest
+
+from evalshard.driver import Driver
+from evalshard.gates import envelope
+from evalshard.gates.budget import Meter
+from evalshard.run import Run
+from gates.staged import PROVIDERS, ROWS, SECRET, gates_named
+from project import validate
+
+
+def pass_gates(project, *stages):
+    """Records in place of runs, where the test is about what follows them."""
+    project.call("preflight")
+    with project.inside():
+        study = project.study()
+        for stage in stages:
+            study.write(study.record(stage, state="passed"))
+
+
+def test_approval_shows_plan_estimate_and_envelope_and_needs_a_flag_without_a_terminal(piloted):
+    said = piloted.call("approve", "--gpu-hours", 40, code=2)
+    for line in ("selected 6 = remote 0 + local 6 + blocked 0", "estimate: ", "ACME_API_KEY", "40 GPU hours"):
+        assert line in said.out
+    assert "add --yes" in said.err
+    assert gates_named(piloted.refusal("formal")) == ["approval"]
+    piloted.call("approve", "--gpu-hours", 40, "--yes", "--by", "the owner")
+    (record,) = piloted.records("approval")
+    validate(record, "gate-record")
+    assert (record["by"], record["confirmed"], record["estimate"]["timed"]) == ("the owner", "flag", 4)
+    assert record["envelope"] == {
+        "pools": ["local (local)"],
+        "queues": [],
+        "resource_classes": ["local 1 x (1 CPU + 0 GPU + default memory)"],
+        "providers": ["acme"],
+        "secrets": ["ACME_API_KEY"],
+        "concurrency": {"pool local": 2, "provider acme": 2},
+        "default_memory_mb": {},
+        "gpu_hours": 40,
+        "cpu_hours": None,
+    }
+    assert piloted.admitted("formal").layout.root.name == "evals-formal"
+
+
+def test_in_a_terminal_only_yes_approves(piloted):
+    assert piloted.in_terminal("approve", typed="\n").returncode == 2
+    assert not piloted.records("approval")
+    assert piloted.in_terminal("approve", typed="yes\n").returncode == 0
+    assert [each["confirmed"] for each in piloted.records("approval")] == ["terminal"]
+
+
+@pytest.mark.parametrize("hours", ["0", "-1", "nan", "inf", "many"])
+def test_a_budget_must_be_a_real_amount(piloted_once, hours):
+    assert "neither a number" in piloted_once.call("approve", f"--cpu-hours={hours}", code=2).err
+
+
+def test_formal_needs_clean_committed_code(fresh):
+    fresh.write("notes.py", "")
+    pass_gates(fresh, "smoke", "pilot")
+    assert "not committed: notes.py" in fresh.call("approve", "--yes", code=2).err
+    fresh.commit()
+    fresh.call("approve", "--yes")
+    fresh.git("reset", "-q", "HEAD~")
+    assert gates_named(fresh.refusal("formal")) == ["code"]
+    fresh.commit()
+    assert "with snapshot: false" in fresh.refusal("formal", "snapshot=false")
+    (fresh.path / ".git").rename(fresh.path.parent / "git")
+    assert "not in a git repository" in fresh.refusal("formal")
+
+
+def test_a_waiver_and_a_revision_need_reasons_which_the_report_shows(fresh):
+    pass_gates(fresh, "smoke")
+    assert "must not be empty" in fresh.call("approve", "--yes", "--waive-pilot", " ", code=2).err
+    fresh.call("approve", "--yes", "--waive-pilot", "rows take a second")
+    fresh.manifest(ROWS[0], providers=PROVIDERS)
+    pass_gates(fresh, "smoke")
+    assert "add --revision REASON" in fresh.refusal("formal")
+    waived = ("approve", "--yes", "--waive-pilot", f"rows take a second with {SECRET}")
+    assert "now the protocol changed (manifest)" in fresh.call(*waived, code=2).err
+    fresh.call(*waived, "--revision", "the provider is gone")
+    assert "has not changed" in fresh.call(*waived, "--revision", "again", code=2).err
+    fresh.run(stage="formal")
+    report = (fresh.root / "eval_harness.md").read_text()
+    assert "The pilot was waived: rows take a second" in report
+    assert "the provider is gone" in report
+    assert not fresh.files_holding(SECRET)
+    assert "pilot waived: rows take a second" in fresh.call("publish", fresh.root, "-n").out
+
+
+def test_a_resume_asks_again_only_outside_the_envelope(finished):
+    finished.write("evaluate.sh", "edited while the run waits")
+    assert (
+        finished.admitted("formal", options=["--jobs", "1"]).plan.run_uid == finished.read("ops/plan.json")["run_uid"]
+    )
+    assert "secrets: OTHER_TOKEN" in finished.refusal("formal", "secrets=OTHER_TOKEN")
+    finished.site(local={"backend": "local", "provides": ["*"], "cpus": 4})
+    refusal = finished.refusal("formal")
+    assert "wider than what the owner approved (concurrency: 4 on pool local, not 2)" in refusal
+    assert "evalshard approve --profile profiles/local --config run_root=runs/evals-formal" in refusal
+    assert "wider than before" in finished.call("approve", "--yes", "--config", "run_root=runs/evals-formal").out
+    assert finished.admitted("formal").layout.root.name == "evals-formal"
+
+
+def test_a_started_run_keeps_its_protocol_environment_and_data(finished):
+    finished.install("torch", "2.4")
+    finished.manifest(ROWS[0])
+    finished.write("data/items.txt", "other")
+    refusal = finished.refusal("formal")
+    for told in ("the protocol changed", "the environment changed", "the data changed", "--revision REASON"):
+        assert told in refusal
+
+
+def test_an_approval_is_for_one_run_and_new_code_gets_a_new_root(finished):
+    assert "runs/evals-formal has used it" in finished.refusal("formal", "run_root=runs/second")
+    finished.write("more.py", "")
+    finished.commit()
+    pass_gates(finished, "smoke", "pilot")
+    assert finished.call("gates", "--root").out == "runs/evals-formal\n"
+    finished.call("approve", "--yes")
+    assert finished.admitted("formal").layout.root.name == "evals-formal-2"
+    assert "is not a formal run" in finished.refusal("formal", "reuse=runs/evals-pilot", "reuse_reason=x")
+
+
+def test_an_approval_of_some_rows_does_not_cover_all(piloted):
+    piloted.call("approve", "--yes", "--config", "only=eval-1")
+    assert "it covers only eval-1" in piloted.refusal("formal")
+    piloted.run(stage="formal", only="eval-1")
+    assert "it is a scoped run" in piloted.call("publish", piloted.root, "--yes", code=1).out
+
+
+def test_a_spent_budget_stops_new_submissions_until_it_is_raised(fresh):
+    fresh.site(local={"backend": "local", "provides": ["*"], "gpus": ["0", "1"], "cpus": 1})
+    fresh.program("nvidia-smi", "echo 'Card, 1'; echo 'Card, 1'")
+    fresh.manifest(*(fresh.traced(name, resources={"gpus": 2}) for name in "abc"))
+    pass_gates(fresh, "smoke", "pilot")
+    fresh.call("approve", "--yes", "--gpu-hours", 1e-9)
+    said = fresh.run(stage="formal", code=1)
+    assert "the budget of 1e-09 GPU hours is spent; to raise it: evalshard approve" in said
+    assert fresh.starts() == {"a": 1}
+    assert "required row b, c is blocked" in fresh.call("publish", fresh.root, "--yes", code=1).out
+    seconds = fresh.result("a")["duration_s"]
+    assert Meter(Run.open(fresh.root)).spent() == pytest.approx((2 * seconds / 3600, seconds / 3600))
+    assert "1e-09 GPU hours" in fresh.call("approve", "--yes").out
+    fresh.call("approve", "--yes", "--gpu-hours", 1)
+    fresh.run(stage="formal")
+    assert fresh.starts() == {"a": 1, "b": 1, "c": 1}
+    carried = fresh.records("approval", fresh.root / "ops/gates")
+    assert [each["envelope"]["gpu_hours"] for each in carried] == [1e-9, 1]
+
+
+def test_an_interrupted_row_is_charged_until_its_task_was_last_alive(finished):
+    run = Run.open(finished.root)
+    before, attempt = Meter(run).spent()[1], run.history.source["ask"]
+    folder = run.layout.attempt(*attempt.key)
+    with (folder / "journal.jsonl").open("a") as journal:
+        journal.write(json.dumps({"event": "started", "row_id": "x", "at": "2020-01-01T00:00:00.000000Z"}) + "\n")
+    for path in folder.iterdir():
+        os.utime(path, (0, 1577836800 + 7200))
+    assert Meter(run).spent()[1] - before == pytest.approx(2)
+    attempt.collected = None
+    assert Meter(run).spent()[1] > 24 * 365
+
+
+@pytest.mark.parametrize(
+    ("change", "wider"),
+    [
+        ({"slurm_partition": "b", "max_active": 2, "mem_mb": 500, "runtime": "2h"}, []),
+        ({"slurm_partition": "a,c"}, ["queues: cluster slurm_partition=c"]),
+        ({"slurm_partition": ""}, ["queues: cluster slurm_partition=default"]),
+        ({"qos": "high"}, ["queues: cluster qos=high"]),
+        ({"gpu_model": "h100"}, ["resource classes: cluster gpu_model=h100"]),
+        ({"mem_mb": 2000}, ["resource classes: cluster default memory=2000 MB"]),
+        ({"max_active": 9}, ["concurrency: 9 on pool cluster, not 8"]),
+    ],
+)
+def test_a_cluster_may_get_narrower_without_asking(fresh, change, wider):
+    def needed(**settings):
+        fresh.site(cluster={"backend": "slurm", "slurm_partition": "a,b", "max_active": 8, "mem_mb": 1000} | settings)
+        with fresh.inside():
+            request = fresh.study().request
+            run = Driver(request, dry_run=True).run
+        return envelope.needed(run.plan, run.rows, request.site)
+
+    assert envelope.excess(needed(**change), needed()) == wider
