@@ -48,7 +48,7 @@ def load_site(path: Path, environ: Mapping[str, str] = os.environ) -> Site:
     raw = documents.load(path)
     private = path.with_suffix(f".local{path.suffix}")
     if private.exists():
-        raw = _overlay(raw, documents.load(private))
+        raw = overlay(raw, documents.load(private))
     head = documents.convert(raw, SiteFile, str(path))
     pools, unset = {}, {}
     for name, settings in head.pools.items():
@@ -95,9 +95,9 @@ def expand(value: Any, environ: Mapping[str, str], missing: list[str], where: st
     return filled if len(missing) == before else _UNSET
 
 
-def _overlay(base: Any, top: Any) -> Any:
+def overlay(base: Any, top: Any) -> Any:
     if isinstance(base, dict) and isinstance(top, dict):
-        return base | {key: _overlay(base.get(key), value) for key, value in top.items()}
+        return base | {key: overlay(base.get(key), value) for key, value in top.items()}
     return top
 
 

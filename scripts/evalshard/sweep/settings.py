@@ -169,7 +169,7 @@ def load_settings(path: Path | None) -> Settings:
         raise Refusal(f"{path}: needs `clusters`, a mapping such as `clusters: {{main: {{backend: slurm}}}}`")
     defaults = documents.load(Path(__file__).with_name("defaults.yaml"))
     given = {key: value for key, value in raw.items() if value not in documents.NOTHING}
-    settings = documents.convert(site._overlay(defaults, given) | {"clusters": {}}, Settings, str(path))
+    settings = documents.convert(site.overlay(defaults, given) | {"clusters": {}}, Settings, str(path))
     # A user's own types come first, so that they can take names from ours.
     types = dict(sorted(settings.types.items(), key=lambda item: item[0] in defaults["types"]))
     clusters = {name: _cluster(entry, f"{path}: cluster {name}") for name, entry in entries.items()}
