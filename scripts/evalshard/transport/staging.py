@@ -25,7 +25,7 @@ from urllib.request import urlopen
 stream = urlopen(json.load(open(order["source"]))[order["worker"]], timeout=60)
 """
 _UNPACK = """\
-import os, tarfile
+import tarfile
 archive, path = tarfile.open(fileobj=stream, mode="r|"), order["root"] + "/worker.zip"
 os.makedirs(order["root"], exist_ok=True)
 with open(path, "wb") as file:
@@ -33,11 +33,12 @@ with open(path, "wb") as file:
 """
 _IN_PLACE = 'path = "{root}/{worker}/data/worker.zip".format(**order)\n'
 _START = """\
-import hashlib, json, sys
+import hashlib, json, os, sys
 order = json.loads(sys.argv[1])
 %s\
-if hashlib.sha256(open(path, "rb").read()).hexdigest() != order["worker_sha256"]:
-    print("evalshard: the staged copy", order["worker"], "is damaged; delete it from the storage", file=sys.stderr)
+if not os.path.isfile(path) or hashlib.sha256(open(path, "rb").read()).hexdigest() != order["worker_sha256"]:
+    advice = "is damaged; delete that folder" if os.path.isfile(path) else "is missing; was it staged on this volume?"
+    print("evalshard: the staged copy", order["worker"], advice, file=sys.stderr)
     sys.exit(78)
 sys.path.append(path)
 from worker.bootstrap import main

@@ -12,6 +12,7 @@ from evalshard.backends.kubernetes.api import Cluster, Json
 # Labels of every Job and pod of ours. The role is `task`, `storage` or `probe`; only a task has shard and attempt.
 RUN, POOL, ROLE, SHARD, ATTEMPT = (f"evalshard/{name}" for name in ("run", "pool", "role", "shard", "attempt"))
 MANAGED_BY = "app.kubernetes.io/managed-by"
+CONTAINER = "evalshard"
 # The bootstrap's exit code for a staged copy that does not have its digest.
 BAD_INPUT = 78
 # A pod on a node that has vanished stays Terminating for ever.
@@ -45,6 +46,12 @@ def creation_failures(cluster: Cluster) -> dict[str, str]:
     return {event["involvedObject"].get("uid", ""): event.get("message", "") for event in events}
 
 
+def pod_log(cluster: Cluster, pod: str, container: str, lines: int) -> str:
+    """The end of a container's log, each line after its time."""
+    query = {"container": container, "tailLines": lines, "timestamps": True, "limitBytes": 4 << 20}
+    return cluster.text("GET", cluster.path("pods", f"{pod}/log"), None, **query)
+
+
 def status_of(workload: Workload, creation_failure: str = "") -> Status:
     """A status that has not ended but has a `cause` may still pass; if it lasts, that is the cause."""
     job, pods = workload
@@ -59,7 +66,7 @@ def status_of(workload: Workload, creation_failure: str = "") -> Status:
     if not pods:
         return _without_pods(job, creation_failure)
     if not alive and len(pods) >= job["spec"].get("completions", 1):
-        if all(pod["status"].get("phase") == "Succeeded" for pod in pods):
+        if all(pod["status"].get("phase") == "Succeeded" or _own_exit_code(pod) == 0 for pod in pods):
             return _ending(workload)
         return Status("running", "its pods have ended", _ending(workload).cause or "infrastructure")
     waits = [status for pod in alive if (status := _waiting(pod))]
@@ -74,7 +81,15 @@ def _conditions(resource: Json) -> dict[str, Json]:
 def _is_alive(pod: Json) -> bool:
     deleted = pod["metadata"].get("deletionTimestamp")
     lost = deleted and time.time() - files.seconds(deleted) > LOST_NODE_S
-    return not lost and pod["status"].get("phase") not in ("Succeeded", "Failed")
+    return not lost and pod["status"].get("phase") not in ("Succeeded", "Failed") and _own_exit_code(pod) is None
+
+
+def _own_exit_code(pod: Json) -> int | None:
+    """A container that the cluster injects, such as a proxy, can keep a pod running after ours has ended."""
+    for container in pod["status"].get("containerStatuses", ()):
+        if container["name"] == CONTAINER and "terminated" in container.get("state", {}):
+            return int(container["state"]["terminated"]["exitCode"])
+    return None
 
 
 def _states(pod: Json, state: str) -> Iterator[Json]:
@@ -126,8 +141,9 @@ def _ending(workload: Workload) -> Status:
         # A pod that outgrew its own limits is evicted too, but without this condition.
         if disruption := _conditions(pod).get("DisruptionTarget"):
             return because("preemption", f"{disruption.get('reason')}: {disruption.get('message', '')}")
-        if pod["status"].get("phase") == "Failed" and pod["status"].get("reason"):
-            return because("infrastructure", f"{pod['status']['reason']}: {pod['status'].get('message', '').strip()}")
+        if pod["status"].get("phase") == "Failed" and (reason := pod["status"].get("reason")):
+            cause: Cause = "timeout" if reason == "DeadlineExceeded" else "infrastructure"
+            return because(cause, f"{reason}: {pod['status'].get('message', '').strip()}")
     if failure.get("reason") == "PodFailurePolicy" and "DisruptionTarget" in failure.get("message", ""):
         return because("preemption", "its pod was evicted or preempted")
     for state in sorted(ended, key=lambda state: -state["exitCode"]):

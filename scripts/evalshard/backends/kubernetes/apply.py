@@ -1,0 +1,38 @@
+"""Creates a Job with what it owns. Every step may be repeated."""
+
+from collections.abc import Sequence
+
+from evalshard.backends.kubernetes.api import Cluster, Json, Rejected
+
+
+def apply(cluster: Cluster, job: Json, parts: Sequence[Json] = ()) -> None:
+    """Nothing is created unless all of it passes a dry run. A Job of that name is ours, and is adopted."""
+    for resource in (job, *parts):
+        _create(cluster, resource, dryRun="All")
+    name = job["metadata"]["name"]
+    created = _create(cluster, job) or cluster.call("GET", cluster.path("jobs", name))
+    try:
+        attach(cluster, created, parts)
+    except Rejected:
+        cluster.delete("jobs", name)
+        raise
+
+
+def attach(cluster: Cluster, job: Json, parts: Sequence[Json]) -> None:
+    """A part has its owner from the start, so that no kill can leave a Secret behind. A pod waits for its Secret."""
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": job["metadata"]["name"], "uid": job["metadata"]["uid"]}
+    for part in parts:
+        _create(cluster, part | {"metadata": part["metadata"] | {"ownerReferences": [owner]}})
+
+
+def plural(resource: Json) -> str:
+    return f"{resource['kind'].lower()}s"
+
+
+def _create(cluster: Cluster, resource: Json, **query: str) -> Json | None:
+    try:
+        return cluster.create(plural(resource), resource, **query)
+    except Rejected as error:
+        if error.status == 409 and "already exists" in str(error):
+            return None
+        raise

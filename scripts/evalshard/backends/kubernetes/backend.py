@@ -1,0 +1,264 @@
+"""One Job for each task. Its name is its ID, so a task can always be found again."""
+
+import base64
+import contextlib
+import math
+import os
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+
+import yaml
+from msgspec.structs import replace
+
+from evalshard import files
+from evalshard.backends.base import (
+    Backend,
+    Context,
+    Later,
+    Preflight,
+    Refused,
+    Status,
+    Submitted,
+    Task,
+    Unreachable,
+    Unsure,
+)
+from evalshard.backends.kubernetes import apply, queries, resources
+from evalshard.backends.kubernetes.api import Json, Rejected
+from evalshard.backends.kubernetes.courier import Courier
+from evalshard.backends.kubernetes.observer import GONE, Observer
+from evalshard.backends.kubernetes.pool import KubernetesPool
+from evalshard.backends.kubernetes.preflight import Checks
+from evalshard.backends.kubernetes.resources import INPUT_URLS, OUTPUT_URL, dns_name
+from evalshard.errors import Refusal
+from evalshard.manifest.model import Row
+from evalshard.records import Spec
+from evalshard.transport.base import Transport
+from evalshard.transport.disk import DiskTransport
+from evalshard.transport.remote import RemoteTransport
+from evalshard.transport.s3 import S3Transport
+from evalshard.transport.staging import Stager, output_prefix
+from evalshard.worker import evidence, store
+
+AT_ONCE = 8
+LOG_LINES = 2000
+# A URL dies with the credentials that signed it, and temporary ones may have a quarter of an hour left.
+RENEW_S = 300.0
+Answer = Submitted | Later | Refused | Unsure
+
+
+class _Dumper(yaml.CSafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+_Dumper.add_representer(
+    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
+)
+
+
+@contextlib.contextmanager
+def _no_answer() -> Iterator[None]:
+    """Where a refusal says nothing about the task, it counts as silence: the user can put it right meanwhile."""
+    try:
+        yield
+    except Refusal as error:
+        raise Unreachable(str(error)) from None
+
+
+class KubernetesBackend(Backend):
+    poll_s = (0.5, 10.0)
+
+    def __init__(self, context: Context, pool: KubernetesPool) -> None:
+        super().__init__(context)
+        self.pool, self.cluster = pool, pool.cluster()
+        self.builder = resources.Builder(context, pool)
+        self.stager = Stager(context, resources.STAGED)
+        self.observer = Observer(self.cluster, self.builder.selector("task"), pool.pull_patience_s)
+        # The claim as this machine sees it, which a network file system shows a little late.
+        self._mounted = Path(pool.claim_dir, pool.claim_folder).expanduser() if pool.claim_dir and not pool.s3 else None
+        self.latency_s = 30.0 if self._mounted else 0.0
+        self._sent: set[str] = set()
+        self._astray = ""
+        self._last_lines: dict[str, tuple[float, str]] = {}
+        self._signed_at: dict[str, float] = {}
+
+    @cached_property
+    def transport(self) -> Transport:
+        pool = self.pool
+        if pool.s3:
+            return S3Transport(pool.s3, pool.s3_endpoint, pool.s3_pod_endpoint)
+        if pool.claim_dir:
+            return DiskTransport(Path(pool.claim_dir).expanduser(), pool.claim_folder)
+        return RemoteTransport(Courier(self.cluster, self.builder).connect, pool.claim_folder)
+
+    def labels(self) -> dict[str, str]:
+        return {"storage": "s3" if self.pool.s3 else "mounted claim" if self._mounted else "claim through a pod"}
+
+    def preflight(self, rows: Sequence[Row]) -> Preflight:
+        if self._astray:
+            raise Unreachable(self._astray)
+        checks = Checks(self.cluster, self.builder, self.context.plan.secrets)
+        try:
+            checks.for_pool()
+            self.transport.stage([self.stager.worker, self.stager.code])
+        except Refusal as error:
+            return Preflight(checks.evidence, {row.id: Refused(str(error)) for row in rows})
+        refused = {row.id: Refused(reason) for row in rows if (reason := checks.against(row))}
+        return Preflight(checks.evidence | self.labels(), refused)
+
+    def adapt(self, spec: Spec, row: Row) -> Spec:
+        # The rest of the deadline is for the pull, the inputs and the upload.
+        return replace(self.stager.adapt(spec, resources.OUT), wall_s=0.9 * self.pool.deadline_s, contained=True)
+
+    def render(self, task: Task) -> str:
+        return yaml.dump_all(self.builder.for_task(task, self.stager.cargo(task.spec)), Dumper=_Dumper, sort_keys=False)
+
+    def submit(self, tasks: Sequence[Task]) -> Iterable[tuple[Task, Answer]]:
+        self.observer.watch(self.context.wake)
+        with ThreadPoolExecutor(AT_ONCE) as threads:
+            sending = {}
+            for task in tasks:
+                try:
+                    self.transport.stage(self.stager.cargo(task.spec).bundles)
+                    self.transport.reserve(output_prefix(task.spec))
+                except Refusal as error:
+                    yield task, Refused(str(error))
+                except Unreachable as error:
+                    yield from ((each, Later(str(error))) for each in tasks[tasks.index(task) :])
+                    break
+                else:
+                    sending[task] = threads.submit(self._send, task)
+            yield from ((task, answer.result()) for task, answer in sending.items())
+
+    def _send(self, task: Task) -> Answer:
+        job, *parts = self._saved(task)
+        self._sent.add(task.name)
+        try:
+            apply.apply(self.cluster, job, [self._filled(task, part) for part in parts])
+        except Unreachable as error:
+            return Unsure(str(error))
+        except Refusal as error:
+            passing = isinstance(error, Rejected) and (error.status in (401, 409) or "exceeded quota" in str(error))
+            return Later(str(error)) if passing else Refused(f"the cluster refuses its Job: {error}")
+        return Submitted(job["metadata"]["name"])
+
+    def _saved(self, task: Task) -> list[Json]:
+        return list(yaml.load_all(task.rendered_path.read_bytes(), yaml.CSafeLoader))
+
+    def _filled(self, task: Task, part: Json) -> Json:
+        return part | {"data": self._secret_data(task, part["data"])} if part["kind"] == "Secret" else part
+
+    def _secret_data(self, task: Task, keys: Iterable[str]) -> dict[str, str]:
+        values = {key: self._secret_value(task, key) for key in keys}
+        self._signed_at[task.name] = time.monotonic()
+        return {key: base64.b64encode(value).decode() for key, value in values.items()}
+
+    def _secret_value(self, task: Task, key: str) -> bytes:
+        transport = self.transport
+        if key == OUTPUT_URL and isinstance(transport, S3Transport):
+            return files.encode({store.OUTPUT: transport.output_url(output_prefix(task.spec))})
+        if key == INPUT_URLS and isinstance(transport, S3Transport):
+            bundles = self.stager.cargo(task.spec).bundles
+            return files.encode({bundle.key: transport.input_url(bundle.key) for bundle in bundles})
+        if not os.environ.get(key):
+            raise Refusal(f"{key} must be set in the environment")
+        return os.fsencode(os.environ[key])
+
+    def _refresh(self, tasks: Sequence[Task]) -> dict[str, queries.Workload]:
+        """On another cluster every Job would seem to be gone, and its rows would run a second time."""
+        earlier = self.context.plan.preflight.get(self.context.name, {}).get("cluster")
+        if earlier not in (None, self.cluster.fingerprint) and any(task.name not in self._sent for task in tasks):
+            self._astray = "its tasks are in another cluster or namespace; point the pool back there, and run again"
+            raise Unreachable(self._astray)
+        return self.observer.refresh()
+
+    def find(self, tasks: Sequence[Task]) -> Mapping[str, Submitted]:
+        found = {}
+        with _no_answer():
+            seen = self._refresh(tasks)
+            for task in tasks:
+                name = dns_name(task.name)
+                if job := seen.get(name, GONE).job:
+                    # A kill may have come between the Job and its Secret. If this fails, its pod says what it lacks.
+                    with contextlib.suppress(Refusal):
+                        apply.attach(self.cluster, job, [self._filled(task, part) for part in self._saved(task)[1:]])
+                if name in seen or self.transport.has_output(output_prefix(task.spec)):
+                    found[task.name] = Submitted(name)
+        return found
+
+    def poll(self, tasks: Sequence[Task]) -> Mapping[str, Status]:
+        self.observer.watch(self.context.wake)
+        with _no_answer():
+            self._refresh(tasks)
+            by_job = self.observer.statuses(dns_name(task.name) for task in tasks)
+        statuses = {task.name: by_job[dns_name(task.name)] for task in tasks}
+        for task in tasks if self.pool.s3 else ():
+            self._renew(task, statuses[task.name])
+        return statuses
+
+    def _renew(self, task: Task, status: Status) -> None:
+        if status.phase != "ended" and time.monotonic() - self._signed_at.get(task.name, -math.inf) > RENEW_S:
+            with contextlib.suppress(Refusal, Unreachable):  # The old URLs may well last.
+                data = self._secret_data(task, [OUTPUT_URL, INPUT_URLS] if status.phase == "queued" else [OUTPUT_URL])
+                self.cluster.call("PATCH", self.cluster.path("secrets", dns_name(task.name)), {"data": data})
+
+    def stop(self, tasks: Sequence[Task]) -> None:
+        with _no_answer():
+            for name in (dns_name(task.name) for task in tasks):
+                if self.observer.seen.get(name, GONE).job:
+                    self.cluster.delete("jobs", name)
+
+    def _pods(self, task: Task) -> list[Json]:
+        """Rank 0 first."""
+        return sorted(self.observer.seen.get(dns_name(task.name), GONE).pods, key=lambda pod: pod["metadata"]["name"])
+
+    def logs(self, task: Task) -> str:
+        parts = []
+        for pod in self._pods(task):
+            for container in (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]):
+                with contextlib.suppress(Rejected, Unreachable):  # It never started, or is gone.
+                    text = queries.pod_log(self.cluster, pod["metadata"]["name"], container["name"], LOG_LINES)
+                    parts.append(f"==> pod {pod['metadata']['name']}, container {container['name']} <==\n{text}")
+        return "".join(parts)
+
+    def heartbeat(self, task: Task) -> object:
+        if self._mounted:
+            folder = self._mounted / output_prefix(task.spec)
+            _mirror(folder / evidence.JOURNAL, task.folder / evidence.JOURNAL)
+            return evidence.last_beat(folder / evidence.HEARTBEAT)
+        # Each look is a request of its own, so there are only a few before a silence would count.
+        now = time.monotonic()
+        read_at, line = self._last_lines.setdefault(task.name, (now, ""))
+        if now - read_at > task.spec.stall_s / 5:
+            line = f"no answer at {now}"  # Which is not silence.
+            with contextlib.suppress(Rejected, Unreachable, IndexError):
+                line = queries.pod_log(self.cluster, self._pods(task)[0]["metadata"]["name"], queries.CONTAINER, 1)
+            self._last_lines[task.name] = (now, line)
+        return line
+
+    def stalled(self, task: Task) -> Collection[str]:
+        row_id = self._last_lines.get(task.name, (0, ""))[1].partition(evidence.STALLED)[2].strip()
+        return [row_id] if row_id else []
+
+    def fetch(self, task: Task) -> None:
+        with _no_answer():
+            self.transport.download(output_prefix(task.spec), task.folder)
+
+    def release(self, task: Task) -> None:
+        name = dns_name(task.name)
+        self._last_lines.pop(task.name, None)
+        if self.observer.seen.get(name, GONE).job:
+            with contextlib.suppress(Rejected):  # The Job's time to live removes all of it later.
+                for resource in self._saved(task)[1:] if self.pool.omit_job_cleanup else [{"kind": "Job"}]:
+                    self.cluster.delete(apply.plural(resource), name)
+
+
+def _mirror(source: Path, copy: Path) -> None:
+    """Append what a journal has gained, so that progress shows before the task is fetched."""
+    with contextlib.suppress(OSError), source.open("rb") as journal, copy.open("ab") as mirror:
+        journal.seek(mirror.tell())
+        mirror.write(journal.read())

@@ -1,0 +1,124 @@
+"""The short-lived pod through which a claim is reached. It ends by itself when idle, so no kill leaves it behind."""
+
+import io
+import os
+import time
+from typing import Any
+
+import websocket
+from kubernetes.client import ApiException
+
+from evalshard.backends.base import Unreachable, worker_zip
+from evalshard.backends.kubernetes import apply, queries
+from evalshard.backends.kubernetes.api import READ_S, Cluster
+from evalshard.backends.kubernetes.observer import Observer
+from evalshard.backends.kubernetes.resources import WORK, Builder
+from evalshard.errors import Refusal
+
+CLAIM, BUSY = "/evalshard/claim", f"{WORK}/busy"
+IDLE_S, WAIT_S, LOOK_S = 45, 20.0, 0.2
+MESSAGE_BYTES = 1 << 15
+_STDOUT, _STDERR = b"\1", b"\2"
+_LINGER = f"""\
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+open({BUSY!r}, "w").close()
+while time.time() - os.stat({BUSY!r}).st_mtime < {IDLE_S}:
+    time.sleep(1)
+"""
+_SERVE = f"""\
+import sys, tempfile
+with tempfile.NamedTemporaryFile(dir={WORK!r}) as code:
+    code.write(sys.stdin.buffer.read(int(sys.argv[1])))
+    code.flush()
+    sys.path.append(code.name)
+    from worker.storekeeper import serve
+    serve({CLAIM!r}, {BUSY!r})
+"""
+
+
+class Courier:
+    def __init__(self, cluster: Cluster, builder: Builder) -> None:
+        self.cluster, self.builder = cluster, builder
+        self.observer = Observer(cluster, builder.selector("storage"), builder.pool.pull_patience_s)
+
+    def connect(self) -> io.RawIOBase:
+        """The input and output of a new storekeeper on the claim."""
+        argv = [self.builder.pool.python, "-I", "-S", "-c", _SERVE, str(len(worker_zip()))]
+        try:
+            channel = _Channel(self.cluster.execute(self._running_pod(), queries.CONTAINER, argv))
+        except (websocket.WebSocketException, ApiException, OSError) as error:
+            raise Unreachable(f"cannot enter the pod that has the claim: {type(error).__name__}") from None
+        channel.write(worker_zip())
+        return channel
+
+    def _running_pod(self) -> str:
+        deadline, created = time.monotonic() + WAIT_S, ""
+        while True:
+            statuses = self.observer.statuses(self.observer.refresh())
+            live = [name for name, status in statuses.items() if status.phase != "ended" and not status.must_stop]
+            for name, status in statuses.items():
+                if name in live and status.phase == "running" and not status.cause:
+                    return str(self.observer.seen[name].pods[0]["metadata"]["name"])
+                if name not in live:
+                    self.cluster.delete("jobs", name)
+                    if status.cause == "blocked" or (name == created and status.exit_code):
+                        raise Refusal(f"the pod that reaches the claim cannot run: {status.reason}")
+            if not live:
+                created = self._create()
+            elif time.monotonic() > deadline or statuses[live[0]].reason:
+                raise Unreachable(f"the pod that reaches the claim has not started. {statuses[live[0]].reason}".strip())
+            time.sleep(LOOK_S)
+
+    def _create(self) -> str:
+        name = f"es-storage-{self.builder.identity[queries.RUN][:10]}-{os.urandom(3).hex()}"
+        job = self.builder.with_claim(name, [self.builder.pool.python, "-I", "-S", "-c", _LINGER], CLAIM)
+        # The deadline is for a pod that never starts, after its driver was killed.
+        job["spec"] |= {"ttlSecondsAfterFinished": 10, "activeDeadlineSeconds": 86400}
+        apply.apply(self.cluster, job)
+        return name
+
+
+class _Channel(io.RawIOBase):
+    def __init__(self, socket: Any) -> None:
+        socket.settimeout(2 * READ_S)
+        self._socket, self._unread, self._complaint = socket, b"", b""
+
+    def readable(self) -> bool:
+        return True
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        data = bytes(data)
+        try:
+            for start in range(0, len(data), MESSAGE_BYTES):
+                self._socket.send_binary(b"\0" + data[start : start + MESSAGE_BYTES])
+        except (websocket.WebSocketException, OSError):
+            raise self._lost() from None
+        return len(data)
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._unread:
+            try:
+                message = self._socket.recv_data()[1]
+            except (websocket.WebSocketException, OSError):
+                raise self._lost() from None
+            if message[:1] == _STDOUT:
+                self._unread = message[1:]
+            elif message[:1] == _STDERR:
+                self._complaint = (self._complaint.rstrip(b"\0") + message[1:])[-1000:]
+            elif len(message) != 1:
+                raise self._lost()
+        size = min(len(buffer), len(self._unread))
+        buffer[:size], self._unread = self._unread[:size], self._unread[size:]
+        return size
+
+    def _lost(self) -> Unreachable:
+        said = self._complaint.decode(errors="replace").strip("\0\n").rpartition("\n")[2]
+        return Unreachable(f"the connection to the pod that has the claim broke. {said}".strip())
+
+    def close(self) -> None:
+        self._socket.shutdown()
+        super().close()

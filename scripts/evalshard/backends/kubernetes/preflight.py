@@ -1,0 +1,163 @@
+"""What can be known before a Job is sent: permissions, the claim, the nodes' GPUs, and whether pods can meet."""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+
+from evalshard import images
+from evalshard.backends.base import Unreachable
+from evalshard.backends.kubernetes import probe
+from evalshard.backends.kubernetes.api import Cluster, Json, Rejected
+from evalshard.backends.kubernetes.pool import Toleration
+from evalshard.backends.kubernetes.resources import Builder
+from evalshard.errors import Refusal, count
+from evalshard.manifest.forms import Resources
+from evalshard.manifest.model import Row
+
+INDEXED_SINCE = (1, 28)
+REGISTRY_S = 5.0
+_ALWAYS = ("create jobs", "get jobs", "list jobs", "delete jobs", "list pods", "get pods/log")
+
+
+class Checks:
+    def __init__(self, cluster: Cluster, builder: Builder, secrets: Sequence[str]) -> None:
+        """`secrets` are those of every row."""
+        self.cluster, self.builder, self.pool, self.secrets = cluster, builder, builder.pool, secrets
+        self.evidence: Json = {}
+        self._access_modes: list[str] = []
+        # A run has many rows, but few kinds of them.
+        self._against: Callable[[Resources, bool], str] = cache(self._examine)
+        self._probed: Callable[[bool], str] = cache(self._probe)
+
+    def for_pool(self) -> None:
+        """Raises a `Refusal` that holds for every row."""
+        pool = self.pool
+        if not pool.image or not (pool.claim or pool.s3):
+            raise Refusal("a Kubernetes pool needs an `image`, and a `claim` or `s3`")
+        if pool.claim_dir and not pool.s3 and not Path(pool.claim_dir).expanduser().is_dir():
+            raise Refusal(f"claim_dir {pool.claim_dir} is not a folder; mount the claim there, or leave it unset")
+        through_pod = () if pool.s3 or pool.claim_dir else ("create pods/exec", "get pods/exec")
+        self._require(*_ALWAYS, *through_pod, *(["create secrets"] if pool.s3 else []))
+        version = self.cluster.call("GET", "/version").get("gitVersion", "")
+        self.evidence |= {"cluster": self.cluster.fingerprint, "version": version}
+        for mount in pool.persistent_volumes:
+            self._claim(mount.partition(":")[0])
+        if not pool.s3:
+            self._access_modes = self._claim(pool.claim)
+        # Such an image was loaded onto the nodes, and is in no registry.
+        preloaded = pool.image_pull_policy == "Never" or pool.image.startswith("localhost/")
+        if pool.pin_image and not preloaded and "@" not in pool.image:
+            try:
+                self.evidence["image_digest"] = images.lookup(pool.image, REGISTRY_S)
+            except (Refusal, Unreachable) as error:
+                self.evidence["image_not_pinned"] = str(error)  # The nodes may still get it.
+
+    def _require(self, *permissions: str) -> None:
+        if lacking := [permission for permission in permissions if not self._may(permission)]:
+            raise Refusal(f"this user may not {', '.join(lacking)} in the namespace; see profiles/kubernetes/rbac.yaml")
+
+    def _may(self, permission: str) -> bool:
+        verb, resource, subresource = re.split("[ /]", f"{permission}/")[:3]
+        asked = {"namespace": self.cluster.namespace, "verb": verb, "resource": resource, "subresource": subresource}
+        review = {"spec": {"resourceAttributes": asked | {"group": "batch" if resource == "jobs" else ""}}}
+        answer = self.cluster.call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
+        return bool(answer["status"]["allowed"])
+
+    def _claim(self, name: str) -> list[str]:
+        """Its access modes, if it is bound or will be once a pod wants it."""
+        try:
+            claim = self.cluster.call("GET", self.cluster.path("persistentvolumeclaims", name))
+        except Rejected as error:
+            raise Refusal(f"claim {name} does not exist" if error.status == 404 else str(error)) from None
+        phase, waits = claim["status"].get("phase"), []
+        if phase == "Pending":
+            fields = f"reason=WaitForFirstConsumer,involvedObject.uid={claim['metadata']['uid']}"
+            with contextlib.suppress(Rejected):
+                waits = self.cluster.listed(self.cluster.path("events"), fieldSelector=fields)
+        if phase != "Bound" and not waits:
+            raise Refusal(f"claim {name} is {phase}, not Bound")
+        return list(claim["spec"]["accessModes"])
+
+    def against(self, row: Row) -> str:
+        """Why this row cannot run here; empty if it can."""
+        return self._against(
+            row.size, any(name not in self.pool.secret_refs for name in (*self.secrets, *row.env_names))
+        )
+
+    def _examine(self, size: Resources, has_secrets: bool) -> str:
+        try:
+            self._require(
+                *(["create secrets"] if has_secrets else []), *(["create services"] if size.nodes > 1 else [])
+            )
+            return self._too_many_gpus(size) or (self._against_ranks(size) if size.nodes > 1 else "")
+        except Refusal as error:
+            return str(error)
+
+    @cached_property
+    def _gpus(self) -> list[int] | None:
+        """The GPUs of each node that the pool's pods may use. None if that says nothing, or may not be asked."""
+        if self.pool.autoscaled:
+            self.evidence["gpus"] = "not checked: the pool is autoscaled"
+            return None
+        selector = ",".join(f"{key}={value}" for key, value in self.pool.selector.items())
+        try:
+            nodes = self.cluster.listed("/api/v1/nodes", labelSelector=selector)
+        except Rejected:
+            self.evidence["gpus"] = "not checked: this user may not list nodes"
+            return None
+        usable = [node for node in nodes if admits(node, self.pool.tolerated(gpus=1))]
+        gpus = [_whole(node["status"].get("allocatable", {}).get(self.pool.gpu_resource, "0")) for node in usable]
+        self.evidence["gpus"] = {"nodes": len(gpus), "most_on_one": max(gpus, default=0), "total": sum(gpus)}
+        return gpus
+
+    def _too_many_gpus(self, size: Resources) -> str:
+        return "" if not size.gpus or self._gpus is None else gpu_shortage(self._gpus, size, self.pool.gpu_resource)
+
+    def _against_ranks(self, size: Resources) -> str:
+        version = self.evidence["version"]
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < INDEXED_SINCE:
+            return f"rows on several nodes need Kubernetes 1.28 or later, and the cluster runs {version}"
+        if "ReadWriteMany" not in self._access_modes:
+            return f"rows on several nodes share claim {self.pool.claim}, which is not ReadWriteMany"
+        return self._probed(bool(size.gpus))
+
+    def _probe(self, on_gpus: bool) -> str:
+        found = probe.rendezvous(self.cluster, self.builder, on_gpus) if self.pool.rendezvous_s else probe.NOT_ASKED
+        self.evidence["gpu_rendezvous" if on_gpus else "rendezvous"] = found
+        return f"the rendezvous probe failed: {found['failure']}" if "failure" in found else ""
+
+
+def _whole(quantity: str) -> int:
+    """The API writes 1000 as 1k."""
+    return int(quantity.replace("k", "000"))
+
+
+def admits(node: Json, tolerations: Sequence[Toleration]) -> bool:
+    """Taints that Kubernetes itself sets, as on a node that is cordoned or not ready, pass with time."""
+    return all(
+        taint["effect"] == "PreferNoSchedule"
+        or taint["key"].startswith("node.kubernetes.io/")
+        or any(
+            each.key in ("", taint["key"])
+            and each.effect in ("", taint["effect"])
+            and (each.operator == "Exists" or each.value == taint.get("value", ""))
+            for each in tolerations
+        )
+        for taint in node["spec"].get("taints", ())
+    )
+
+
+def gpu_shortage(per_node: Sequence[int], size: Resources, resource: str) -> str:
+    """Two ranks may share a node that has GPUs for both."""
+    advice = "if nodes are added on demand, set `autoscaled: true`"
+    largest, pods = max(per_node, default=0), sum(gpus // size.gpus for gpus in per_node)
+    if size.gpus > largest:
+        return f"it needs {size.gpus} {resource} on one node, and the pool's largest has {largest}; {advice}"
+    if size.nodes > pods:
+        return (
+            f"it needs {size.nodes} x {size.gpus} = {size.nodes * size.gpus} {resource}, and the pool's "
+            f"{sum(per_node)} on {count(len(per_node), 'node')} hold {count(pods, 'such pod')}; {advice}"
+        )
+    return ""

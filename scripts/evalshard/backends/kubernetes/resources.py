@@ -1,0 +1,194 @@
+"""The Jobs, Services and Secrets that are sent. Contacts nothing."""
+
+import re
+from collections.abc import Sequence
+
+from msgspec import to_builtins
+
+from evalshard.backends.base import Context, Task
+from evalshard.backends.kubernetes import queries
+from evalshard.backends.kubernetes.api import Json
+from evalshard.backends.kubernetes.pool import KubernetesPool
+from evalshard.manifest.forms import Resources
+from evalshard.transport.staging import Cargo, Order, output_prefix
+from evalshard.worker import evidence, store
+
+STAGED, WORK, URLS = "/evalshard/staged", "/evalshard/work", "/evalshard/urls"
+OUT = f"{WORK}/out"
+# Keys of a task's Secret that hold presigned URLs. No variable can have such a name.
+INPUT_URLS, OUTPUT_URL = "inputs.json", "output.json"
+MASTER_PORT = 29500
+# A label may have 63 characters, and an Indexed Job's pods add their index to its name.
+_LONGEST_NAME = 57
+_CONTAINER_ONLY = ("allowPrivilegeEscalation", "readOnlyRootFilesystem", "capabilities")
+_INDEX = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
+
+
+def dns_name(text: str) -> str:
+    """The text, if it is a short DNS label. Otherwise a digest keeps it apart from others that look alike."""
+    if len(text) <= _LONGEST_NAME and re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", text):
+        return text
+    readable = re.sub(r"[^a-z0-9]+", "-", text.lower()).lstrip("0123456789-")[: _LONGEST_NAME - 11].rstrip("-")
+    return f"{readable or 'x'}-{evidence.sha256(text.encode())[:10]}"
+
+
+def _literal(text: str) -> str:
+    """Kubernetes would expand $(NAME) in a command or a variable."""
+    return text.replace("$", "$$")
+
+
+def _without_empty(mapping: Json) -> Json:
+    return {key: value for key, value in mapping.items() if value is False or value}
+
+
+def _mount(volume: str, path: str, sub_path: str = "", *, read_only: bool = False) -> Json:
+    return _without_empty({"name": volume, "mountPath": path, "subPath": sub_path, "readOnly": read_only or None})
+
+
+def _claim(volume: str, claim: str) -> Json:
+    return {"name": volume, "persistentVolumeClaim": {"claimName": claim}}
+
+
+class Builder:
+    def __init__(self, context: Context, pool: KubernetesPool) -> None:
+        self.pool = pool
+        self.identity = {queries.RUN: context.plan.run_uid, queries.POOL: dns_name(context.name)}
+
+    def selector(self, role: str) -> str:
+        return ",".join(f"{key}={value}" for key, value in (self.identity | {queries.ROLE: role}).items())
+
+    def container(self, argv: Sequence[str], image: str, size: Resources, mounts: list[Json]) -> Json:
+        pool, security = self.pool, to_builtins(self.pool.security_context)
+        megabytes = {"memory": size.mem_mb or pool.mem_mb, "ephemeral-storage": pool.disk_mb}
+        amounts = {name: f"{number}M" for name, number in megabytes.items() if number}
+        gpus = {pool.gpu_resource: str(size.gpus)} if size.gpus else {}
+        requests = {"cpu": f"{max(1, int(size.cpus * pool.cpu_scalar * 1000))}m"} | amounts | gpus
+        own = {key: security[key] for key in _CONTAINER_ONLY if key in security}
+        return _without_empty(
+            {
+                "name": queries.CONTAINER,
+                "image": image,
+                "imagePullPolicy": pool.image_pull_policy,
+                "command": [_literal(word) for word in argv],
+                "env": [{"name": name, "value": _literal(value)} for name, value in pool.env.items()],
+                "resources": _without_empty({"requests": requests, "limits": gpus if pool.scale else amounts | gpus}),
+                "securityContext": own | ({"privileged": True} if pool.privileged else {}),
+                "volumeMounts": mounts,
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+            }
+        )
+
+    def job(self, name: str, labels: dict[str, str], size: Resources, container: Json, volumes: list[Json]) -> Json:
+        pool, security = self.pool, to_builtins(self.pool.security_context)
+        scratch: dict[str, Json] = {}
+        if size.gpus or size.nodes > 1:
+            # The default of 64 MB is too small for NCCL and for data loaders. What is used counts as the pod's memory.
+            scratch["/dev/shm"] = {"name": "shm", "emptyDir": {"medium": "Memory"}}
+        if pool.security_context.read_only_root_filesystem:
+            scratch["/tmp"] = {"name": "tmp", "emptyDir": {}}
+        for path, volume in scratch.items():
+            container.setdefault("volumeMounts", []).append(_mount(volume["name"], path))
+        pod = {
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": pool.grace_s,
+            "enableServiceLinks": False,
+            "serviceAccountName": pool.service_account_name,
+            "automountServiceAccountToken": None if pool.service_account_name else False,
+            "nodeSelector": pool.selector,
+            "tolerations": list(to_builtins(pool.tolerated(size.gpus))),
+            "priorityClassName": pool.priority_class_name,
+            "runtimeClassName": pool.runtime_class_name,
+            "imagePullSecrets": [{"name": secret} for secret in pool.image_pull_secrets],
+            "securityContext": {key: value for key, value in security.items() if key not in _CONTAINER_ONLY},
+            "containers": [container],
+            "volumes": [*volumes, *scratch.values()],
+        }
+        labels = pool.labels | {queries.MANAGED_BY: "evalshard"} | self.identity | labels
+        metadata = _without_empty({"labels": labels, "annotations": pool.annotations})
+        # An evicted pod is gone within seconds, and this rule leaves the cause on the Job.
+        disrupted = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+        spec: Json = {
+            "backoffLimit": 0,
+            "ttlSecondsAfterFinished": pool.ttl_s,
+            "podFailurePolicy": {"rules": [disrupted]},
+        }
+        if size.nodes > 1:
+            spec |= {"completionMode": "Indexed", "completions": size.nodes, "parallelism": size.nodes}
+            pod["subdomain"] = name
+            container.setdefault("env", []).extend(
+                [
+                    {"name": "NODE_RANK", "valueFrom": {"fieldRef": {"fieldPath": _INDEX}}},
+                    {"name": "MASTER_ADDR", "value": f"{name}-0.{name}"},
+                    {"name": "MASTER_PORT", "value": str(MASTER_PORT)},
+                ]
+            )
+        spec["template"] = {"metadata": metadata, "spec": _without_empty(pod)}
+        return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name, **metadata}, "spec": spec}
+
+    def for_task(self, task: Task, cargo: Cargo) -> list[Json]:
+        """The Job, and then what it owns. A Secret has its keys, but no values yet."""
+        pool, name, size = self.pool, dns_name(task.name), task.row.size
+        digest = task.spec.identity.expected_image_digest
+        image = f"{pool.image}@{digest}" if digest and "@" not in pool.image else pool.image
+        volumes: list[Json]
+        if pool.s3:
+            base, order = "", Order(verify=False, send=f"{URLS}/{OUTPUT_URL}")
+            urls = {"secretName": name, "items": [{"key": key, "path": key} for key in (INPUT_URLS, OUTPUT_URL)]}
+            volumes = [{"name": each, "emptyDir": {}} for each in ("store", "work")] + [
+                {"name": "urls", "secret": urls}
+            ]
+            mounts = [_mount("work", WORK), _mount("urls", URLS, read_only=True)]
+        else:
+            base, order = f"{pool.claim_folder}/{store.STAGED}", Order()
+            volumes = [_claim("store", pool.claim)]
+            mounts = [_mount("store", OUT, f"{pool.claim_folder}/{output_prefix(task.spec)}")]
+        for path, key in {STAGED: "", **cargo.mounts}.items():
+            mounts.append(_mount("store", path, f"{base}/{key}".strip("/"), read_only=True))
+        # A pod that lists one claim as two volumes never starts.
+        volume_of = {} if pool.s3 else {pool.claim: "store"}
+        for claim, _, path in (each.partition(":") for each in pool.persistent_volumes):
+            if claim not in volume_of:
+                volume_of[claim] = f"claim-{len(volume_of)}"
+                volumes.append(_claim(volume_of[claim], claim))
+            mounts.append(_mount(volume_of[claim], path))
+        container = self.container(cargo.argv(pool.python, order), image, size, mounts)
+        for variable in task.spec.secrets:
+            secret, _, key = pool.secret_refs.get(variable, f"{name}/{variable}").partition("/")
+            source = {"secretKeyRef": {"name": secret, "key": key}}
+            container.setdefault("env", []).append({"name": variable, "valueFrom": source})
+        labels = {queries.ROLE: "task", queries.SHARD: dns_name(task.shard_id), queries.ATTEMPT: str(task.attempt)}
+        job = self.job(name, labels, size, container, volumes)
+        pod = job["spec"]["template"]["spec"]
+        if pool.deadline_s:
+            # On the pod: a Job's deadline counts time in the queue, and deletes the pod with its logs.
+            pod["activeDeadlineSeconds"] = pool.deadline_s
+        keys = [variable for variable in task.spec.secrets if variable not in pool.secret_refs]
+        if pool.s3:
+            argv = cargo.argv(pool.python, Order(source=f"{URLS}/{INPUT_URLS}", by_url=True, run=False))
+            mounts = [_mount("store", STAGED), _mount("urls", URLS, read_only=True)]
+            small = Resources(mem_mb=size.mem_mb)
+            pod["initContainers"] = [self.container(argv, image, small, mounts) | {"name": "fetch"}]
+            keys += [INPUT_URLS, OUTPUT_URL]
+        secret_body = _part_of(job, "Secret") | {"data": dict.fromkeys(keys, "")}
+        return [job, *services(job), *([secret_body] if keys else [])]
+
+    def with_claim(self, name: str, argv: Sequence[str], claim_at: str) -> Json:
+        """A small Job that has the whole claim."""
+        mounts = [_mount("store", claim_at), _mount("work", WORK)]
+        container = self.container(argv, self.pool.image, Resources(), mounts)
+        container["resources"] = {"requests": {"cpu": "10m", "memory": "64M"}, "limits": {"memory": "512M"}}
+        volumes = [_claim("store", self.pool.claim), {"name": "work", "emptyDir": {}}]
+        job = self.job(name, {queries.ROLE: "storage"}, Resources(), container, volumes)
+        # The pool's nodes may all be GPU nodes.
+        job["spec"]["template"]["spec"]["tolerations"] = list(to_builtins(self.pool.tolerated(gpus=1)))
+        return job
+
+
+def _part_of(job: Json, kind: str) -> Json:
+    return {"apiVersion": "v1", "kind": kind, "metadata": {key: job["metadata"][key] for key in ("name", "labels")}}
+
+
+def services(job: Json) -> list[Json]:
+    """The headless Service that gives an Indexed Job's pods their names."""
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {"job-name": job["metadata"]["name"]}}
+    return [_part_of(job, "Service") | {"spec": spec}] if job["spec"].get("completionMode") == "Indexed" else []
