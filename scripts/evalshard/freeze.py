@@ -106,6 +106,8 @@ def draft(request: Request, manifest: Manifest, root: Path) -> Draft:
         replace(bare, durations_from=source), selected, request.site.pools, learned=learned, apart=apart
     )
     run = Run(root, placed, rows)
+    if harnessed:
+        run.document = manifest.document  # A dry run has no frozen copy to read.
     _refuse_credentials(run, manifest)
     return Draft(run, manifest, sources, listing)
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import asdict, replace
 
 from evalshard import files
@@ -80,7 +81,9 @@ def adapted_task(run: Run, backend: Backend, spec: Spec) -> Task:
     sample = run.sample(run.shards[spec.identity.shard_id])
     serial = run.plan.roboclaws is not None and run.plan.roboclaws.baseline_refresh
     widens = backend.widens and len(spec.rows) > 1 and not serial
-    return make_task(run, backend.adapt(replace(spec, widens=widens), sample), backend.suffix)
+    adapted = backend.adapt(replace(spec, widens=widens), sample)
+    # As a later driver will read it, with 0.0 for 0: a staged spec is known by the digest of its bytes.
+    return make_task(run, msgspec.json.decode(files.encode(adapted), type=Spec), backend.suffix)
 
 
 def recorded_task(run: Run, attempt: Attempt, suffix: str) -> Task:
