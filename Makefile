@@ -28,6 +28,7 @@ lint: setup
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/snakefmt --check $(SNAKEFILES)
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-logo
 
 format: setup
 	$(VENV)/bin/ruff check --fix-only .
@@ -41,7 +42,8 @@ test-install: setup
 	$(PYTEST) -m install
 
 test-slow: setup
-	$(PYTEST) -m slow
+	$(VENV)/bin/uv sync --quiet --locked --inexact --extra mlflow --group slow --python $(VENV)/bin/python
+	$(PYTEST) -m slow -n 2
 
 test-slurm: setup
 	$(PYTEST) -m slurm
