@@ -2,10 +2,13 @@ import json
 import os
 
 import pytest
+from msgspec.structs import replace
 
+from evalshard.backends import POOL_TYPES, pool_type
 from evalshard.driver import Driver
 from evalshard.gates import envelope
 from evalshard.gates.budget import Meter
+from evalshard.gates.keeper import Keeper
 from evalshard.run import Run
 from gates.staged import PROVIDERS, ROWS, SECRET, gates_named
 from project import validate
@@ -150,6 +153,21 @@ def test_a_spent_budget_stops_new_submissions_until_it_is_raised(fresh):
     assert [each["envelope"]["gpu_hours"] for each in carried] == [1e-9, 1]
 
 
+def test_an_image_whose_tag_moved_since_the_smoke_blocks_its_rows(fresh):
+    pass_gates(fresh)
+    with fresh.inside():
+        study = fresh.study()
+        study.write(study.record("smoke", state="passed", images={"local": "sha256:old"}))
+        keeper = Keeper(fresh.study("--config", "stage=pilot"))
+        driver = Driver(keeper.request, keeper=keeper)
+        driver.start()
+    run, (obstacle,) = driver.run, driver.obstacles
+    run.use(replace(run.plan, preflight={"local": {"image_digest": "sha256:old"}}))
+    assert obstacle(run.rows["ask"], "local") is None
+    run.use(replace(run.plan, preflight={"local": {"image_digest": "sha256:new"}}))
+    assert "was sha256:old in the smoke, and is now sha256:new" in obstacle(run.rows["ask"], "local").reason
+
+
 def test_an_interrupted_row_is_charged_until_its_task_was_last_alive(finished):
     run = Run.open(finished.root)
     before, attempt = Meter(run).spent()[1], run.history.source["ask"]
@@ -184,3 +202,8 @@ def test_a_cluster_may_get_narrower_without_asking(fresh, change, wider):
         return envelope.needed(run.plan, run.rows, request.site)
 
     assert envelope.excess(needed(**change), needed()) == wider
+
+
+def test_the_settings_that_an_envelope_watches_exist_in_the_backends():
+    known = {key for backend in POOL_TYPES for key in pool_type(backend).__struct_fields__}
+    assert known >= {*envelope.QUEUE_KEYS, *envelope.QUEUE_OPTIONS, *envelope.CLASS_KEYS, *envelope.CLASS_OPTIONS}

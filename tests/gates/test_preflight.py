@@ -161,7 +161,7 @@ def test_an_interpreter_is_seen_through_env_and_its_options():
     ("name", "content"),
     [
         ("d.csv", f"\ufeffMy data\r\n\r\nSHA256;Path;note;Size\r\n{DIGEST.upper()};a b;x;1 200\r\n"),
-        ("d.tsv", f"path\tsize\tsha256\na b\t1,200\t{DIGEST}\na b\t1200.0\t{DIGEST}\n"),
+        ("d.tsv", f"path\tsize\tsha256\na b\t1,200\t{DIGEST}\na b\t1.200E+03\t{DIGEST}\n"),
         ("d.yaml", f"- {{path: a b, size: 1200, sha256: {DIGEST}}}"),
         ("d.json", json.dumps([{"path": "a b", "size": 1200, "sha256": DIGEST}])),
     ],
@@ -192,6 +192,7 @@ def test_a_doubtful_data_manifest_is_refused(tmp_path, lines, cause):
     ("file", "content", "cause"),
     [
         ("environment.yaml", "packages: [torch=2]", "`torch=2` is not a requirement"),
+        ("environment.yaml", "", "describes nothing"),
         ("environment.yaml", "python: new", "is not a version"),
         ("environment.yaml", "pyton: 3.11", "did you mean `python`?"),
         ("config/config.yaml", "{manifest: evals.yaml, gates: {smok: a}}", "did you mean `smoke`?"),

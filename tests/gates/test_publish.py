@@ -55,6 +55,12 @@ def test_a_run_copied_alone_is_published_under_an_identity_that_cannot_change(co
         catalog.resolve("eval", root.parent)
 
 
+def test_compare_names_a_published_run_as_its_baseline(copied):
+    assert "nor a published run" in copied.call("compare", "evals", copied.root, code=2).err
+    copied.call("publish", copied.root, "--yes")
+    assert "coverage" in copied.call("compare", "evals", copied.root).out
+
+
 def test_publishing_reopens_no_gate_and_keeps_the_evidence_out_of_git(finished):
     finished.call("publish", finished.root, "--yes")
     seen = finished.git("ls-files", "--others", "--exclude-standard").splitlines()

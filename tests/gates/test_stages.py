@@ -193,3 +193,28 @@ def test_a_stock_executor_is_refused_since_it_would_ignore_the_gates(piloted):
     done = subprocess.run(argv, cwd=piloted.path, env=piloted.env, capture_output=True, text=True)
     assert done.returncode == 1
     assert "give a staged run --profile" in done.stderr
+
+
+def test_a_roboclaws_manifest_is_staged_beside_its_output_dir(fresh):
+    command = ["sh", "-c", 'mkdir -p "${1#*=}" && echo map > "${1#*=}/map.json"', "sh", "output_dir=out/a/rows/map/run"]
+    row = {"row_id": "map", "selected": True, "status": "not_run", "command": command, "row_dir": "out/a/rows/map"}
+    document = {"schema": "roboclaws_eval_harness_manifest_v1", "output_dir": "out/a", "rows": [row]}
+    source = fresh.write("out/a/eval_harness.json", json.dumps(document))
+    fresh.configure(manifest="out/a/eval_harness.json")
+    fresh.commit()
+    fresh.call("preflight")
+    fresh.run(stage="smoke")
+    assert (fresh.path / "out/a-smoke/rows/map/run/map.json").read_text() == "map\n"
+    assert list(source.parent.iterdir()) == [source]
+    assert fresh.admitted("smoke", "manifest=out/a-smoke/eval_harness.json").history.outcome("map") == "passed"
+    assert fresh.admitted("pilot").layout.root.name == "a-pilot"
+
+
+def test_a_failed_pilot_is_logged_and_can_only_be_waived(piloted):
+    piloted.write("trouble", "eval-2\n")
+    piloted.run(stage="pilot", only="eval-2", code=1)
+    assert "the pilot in runs/evals-pilot-2 failed" in (piloted.gates / "negative-results.md").read_text()
+    assert gates_named(piloted.call("approve", "--yes", code=2).err) == ["pilot"]
+    said = piloted.call("approve", "--yes", "--waive-pilot", "eval-2 is meant to be hard").out
+    assert "the pilot is waived (eval-2 failed" in said
+    assert piloted.admitted("formal").plan.stage == "formal"

@@ -10,7 +10,7 @@ from evalshard.layout import Layout
 
 
 def arguments(parser: ArgumentParser) -> None:
-    parser.epilog = "Exit status: 0 a formal run may start or has started, 1 a gate is open."
+    parser.epilog = "Exit status: 0 every gate is passed, 1 one is open."
     add_options(parser)
     parser.add_argument("--root", action="store_true", help="only print the run root that stage=formal would use")
 

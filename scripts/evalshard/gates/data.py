@@ -19,6 +19,7 @@ from evalshard.records import FrozenAsset
 
 MISSING = "missing"
 MOST_FAULTS = 20
+_DIGEST = "^([0-9a-fA-F]{64})?$"
 _COLUMNS = ("path", "size", "sha256")
 
 
@@ -27,7 +28,7 @@ class DataFile(Checked, frozen=True, kw_only=True):
 
     path: Annotated[str, about("A file or folder, from the working directory.", min_length=1)]
     size: Annotated[int | None, about("Its size in bytes.")] = None
-    sha256: Annotated[str, about("Its digest; a folder's is that of an asset.", pattern="^([0-9a-fA-F]{64})?$")] = ""
+    sha256: Annotated[str, about("Its digest; a folder's is that of an asset.", pattern=_DIGEST)] = ""
 
 
 SCHEMAS = {"data-manifest": list[DataFile]}
@@ -63,10 +64,14 @@ def read_data_manifest(path: Path) -> list[DataFile]:
 
 def _entry(values: object, where: str) -> DataFile:
     if isinstance(values, dict) and isinstance(size := values.get("size"), str) and size not in documents.NOTHING:
+        if (power := re.fullmatch(r"(\d)\.(\d+)[eE]\+?(\d\d?)", size)) and len(power[2]) == int(power[3]):
+            size = power[1] + power[2]
         # Digits in groups of three, as spreadsheets show them. `1.234` may be a fraction, and `1.2E+9` is rounded.
         if not re.fullmatch(r"\d+(\.00?)?|\d{1,3}([,_'’\s]\d{3})+|\d{1,3}(\.\d{3}){2,}", size):
             raise Refusal(f"{where}: the size `{size}` is not an exact number of bytes; write plain digits")
         values = values | {"size": re.sub(r"\.00?$|\D", "", size).lstrip("0") or "0"}
+    if isinstance(values, dict) and not re.fullmatch(_DIGEST, str(values.get("sha256") or "")):
+        raise Refusal(f"{where}: `sha256` must be 64 hexadecimal digits, as sha256sum prints them")
     entry = documents.convert(values, DataFile, where)
     if not entry.sha256:
         raise Refusal(f"{where}: {entry.path} has no sha256; `evalshard preflight --list-data PATH...` prints it")

@@ -60,6 +60,8 @@ SCHEMAS = {"environment": Spec}
 
 def read_spec(path: Path) -> Spec:
     spec = documents.convert(documents.load(path), Spec, str(path))
+    if spec == Spec():
+        raise Refusal(f"{path}: describes nothing; give python, packages, cuda or weights")
     try:
         spec.python_versions()
     except InvalidSpecifier:

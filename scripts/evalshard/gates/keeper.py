@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from evalshard import files, snapshot
+from evalshard.backends.base import Refused
 from evalshard.collect import Collected
 from evalshard.errors import Refusal, say
 from evalshard.freeze import Request
@@ -17,6 +18,7 @@ from evalshard.gates.records import Envelope, Estimate, Record
 from evalshard.gates.sequence import Open
 from evalshard.gates.study import SUBJECTS, Study, configured
 from evalshard.lifecycle.readiness import Obstacle
+from evalshard.manifest.model import Row
 from evalshard.records import Plan
 from evalshard.run import Run
 
@@ -156,10 +158,11 @@ class Keeper:
         carried.add([*self.passed.values(), self.start], inputs)
         study.write(self.start, inputs)
         say(f"stage {self.stage}, in {run.layout.root}")
+        obstacles = [_same_image(run, smoke) for smoke in carried.of("smoke", "passed") if smoke.images]
         limits = self.approved
         if limits and (limits.gpu_hours, limits.cpu_hours) != (None, None):
-            return [Budget(run, limits, study.masked(self._approve_command()))]
-        return []
+            obstacles.append(Budget(run, limits, study.masked(self._approve_command())))
+        return obstacles
 
     def conclude(self, collected: Collected) -> None:
         assert self.start
@@ -167,3 +170,18 @@ class Keeper:
             outcome.conclude(self.study, self.start, collected)
         elif collected.collection.verdict == "passed" and not collected.run.plan.only:
             say(f"To audit and publish it:\n  {shlex.join(['evalshard', 'publish', str(collected.run.layout.root)])}")
+
+
+def _same_image(run: Run, smoke: Record) -> Obstacle:
+    """A tag can move without any change to the site, and only the pool's backend learns of it."""
+
+    def check(_row: Row, pool: str) -> Refused | None:
+        witnessed, now = smoke.images.get(pool), outcome.image_digests(run).get(pool)
+        if witnessed and now and witnessed != now:
+            return Refused(
+                f"the environment changed: the image of pool {pool} was {witnessed} in the smoke, and is now {now}; "
+                "name it by its digest in the site, and pass the gates again"
+            )
+        return None
+
+    return check

@@ -13,6 +13,7 @@ from evalshard.gates.records import Finding, Record, Witness, failed, passed, un
 from evalshard.gates.scope import reach
 from evalshard.gates.study import Study
 from evalshard.report import markdown, summary
+from evalshard.run import Run
 from evalshard.worker.evidence import now
 
 ENVIRONMENTS = "environments.jsonl"
@@ -28,6 +29,7 @@ def conclude(study: Study, start: Record, collected: Collected) -> None:
         state="passed" if good else "failed",
         at=now(),
         findings=findings,
+        images=image_digests(collected.run),
         ledger_chain=collected.collection.ledger_chain,
         durations={each.row_id: each.duration_s for each in collected.results.values() if each.outcome == "passed"},
     )
@@ -54,6 +56,10 @@ def conclude(study: Study, start: Record, collected: Collected) -> None:
     if collected.collection.verdict == "passed":
         raise Refusal(told)
     say(told)
+
+
+def image_digests(run: Run) -> dict[str, str]:
+    return {pool: digest for pool, seen in run.plan.preflight.items() if (digest := seen.get("image_digest"))}
 
 
 def _findings(study: Study, collected: Collected) -> Iterator[Finding]:

@@ -82,6 +82,8 @@ class Record(Struct, frozen=True, kw_only=True):
     run_uid: str = ""
     ledger_chain: str = ""
     durations: dict[str, float] = {}
+    # By pool, the digest that its image had in this run, where the registry told.
+    images: dict[str, str] = {}
     # For the start of a formal run, the ID of the approval that it uses up.
     approval: str = ""
     by: str = ""

@@ -61,6 +61,8 @@ class Study:
             # The manifest is a run's own report, which stands for that run.
             frozen = Run.open(base).plan
             own = request.config.run_root or (str(base) if frozen.stage == request.config.stage else "")
+            copied = files.read(Layout(base).code_listing, snapshot.Listing).settings
+            request = replace(request, settings=(*request.settings, *map(Path, copied)))
             request = configured(request, manifest=str(Layout(base).manifest(frozen.manifest_name)), run_root=own)
             base, data, manifest = driver.locate(configured(request, run_root=""))
         assert data is not None
