@@ -1,6 +1,8 @@
 """What a task needs staged, where it then sees it, and the command that starts it. Contacts and writes nothing."""
 
 import os
+import re
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -11,7 +13,9 @@ from msgspec.structs import replace
 from evalshard import assets, files
 from evalshard.backends.base import Context, worker_zip
 from evalshard.errors import Refusal
+from evalshard.manifest.model import Row
 from evalshard.records import RowResult, Spec
+from evalshard.snapshot import Listing
 from evalshard.transport.bundles import Bundle, Link, Source
 from evalshard.transport.code import project_files
 from evalshard.worker import evidence, store
@@ -61,6 +65,8 @@ class Order(Struct, frozen=True, kw_only=True):
     run: bool = True
     # Where output.tar goes: the mounted output prefix, or a JSON file with its URL. Empty if `spec.out` is the prefix.
     send: str = ""
+    # A file that is locked while the rows run. With `run` false, wait on it, and send what a killed worker could not.
+    guard: str = ""
 
 
 class Cargo(NamedTuple):
@@ -135,6 +141,15 @@ class Stager:
         workdir = self.plan.code.workdir or os.getcwd()
         path = PurePosixPath(os.path.normpath(Path(workdir, Path(self.plan.assets[name].path).expanduser())))
         return path.relative_to(workdir) if path.is_relative_to(workdir) else path
+
+    def left_at_home(self, rows: Iterable[Row]) -> list[str]:
+        """Ignored paths that these rows name. A local row finds them through a link, and a remote one does not."""
+        if not self.layout.code_listing.exists():
+            return []
+        sent = {*self.code.members, *(str(up) for name in self.code.members for up in PurePosixPath(name).parents)}
+        words = {word for row in rows for argument in row.argv for word in re.split(r"[\s=\"']", argument)}
+        named = {str(path) for word in map(PurePosixPath, words) for path in (word, *word.parents)}
+        return sorted(named.intersection(files.read(self.layout.code_listing, Listing).linked) - sent)
 
     def asset(self, name: str) -> Bundle:
         if name not in self._assets:

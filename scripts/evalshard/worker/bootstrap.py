@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import signal
@@ -38,6 +39,8 @@ def main(order: dict[str, Any]) -> None:
         sys.exit(run_and_send(order, spec))
     if order["run"]:
         supervisor.main(spec)
+    if order["guard"]:
+        sys.exit(rescue(order, spec))
 
 
 def read_json(path: str) -> Any:
@@ -84,6 +87,7 @@ def patiently(action: Callable[[], None]) -> None:
 def run_and_send(order: dict[str, Any], spec_path: str) -> int:
     """Whatever the worker left is returned, also after a signal to stop."""
     spec = read_json(spec_path)
+    guard = hold(order["guard"]) if order["guard"] else None
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     pid = os.fork()
     if not pid:
@@ -98,12 +102,43 @@ def run_and_send(order: dict[str, Any], spec_path: str) -> int:
         signal.signal(number, forward)
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
     status = os.waitpid(pid, 0)[1]
+    if not returned(order, spec["out"]):
+        return NOT_RETURNED
+    if guard is not None:
+        os.write(guard, b"sent")
+    return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def hold(path: str) -> int:
+    """The file appears only once it is locked."""
+    fd = os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT, 0o666)
+    fcntl.flock(fd, fcntl.LOCK_EX)
+    os.rename(f"{path}.new", path)
+    return fd
+
+
+def rescue(order: dict[str, Any], spec_path: str) -> int:
+    """Runs in a container beside the worker's, because running out of memory can kill a whole container at once."""
+    deadline = time.monotonic() + 2 * TIMEOUT_S
+    while not os.path.exists(order["guard"]):
+        if time.monotonic() > deadline:
+            return 0
+        time.sleep(0.1)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    out = read_json(spec_path)["out"]
+    with open(order["guard"], "rb") as guard:
+        fcntl.flock(guard, fcntl.LOCK_SH)
+        return 0 if guard.read() or not os.path.isdir(out) or returned(order, out) else NOT_RETURNED
+
+
+def returned(order: dict[str, Any], out: str) -> bool:
     try:
-        patiently(lambda: send(order, spec["out"]))
+        patiently(lambda: send(order, out))
     except OSError as error:
         say(f"cannot return the results: {error}")
-        return NOT_RETURNED
-    return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        return False
+    return True
 
 
 def send(order: dict[str, Any], out: str) -> None:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import urllib3
 import yaml
 from kubernetes import client, config
@@ -121,7 +122,9 @@ class Cluster:
             message = json.loads(response.data)["message"]
         if response.status in (408, 410, 429) or not 400 <= response.status < 500:
             raise Unreachable(f"the API server says: {message}")
-        raise Rejected(response.status, message)
+        raise Rejected(
+            response.status, f"{message}: log in to the cluster again" if response.status == 401 else message
+        )
 
     def text(self, method: str, path: str, body: Json | None = None, **query: Any) -> str:
         with self._talking():
@@ -130,10 +133,9 @@ class Cluster:
 
     def call(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
         try:
-            answer: Json = json.loads(self.text(method, path, body, **query))
-        except ValueError:
+            return msgspec.json.decode(self.text(method, path, body, **query), type=Json)
+        except msgspec.DecodeError:
             raise Unreachable("something other than an API server answered") from None
-        return answer
 
     def listed(self, path: str, **query: Any) -> list[Json]:
         """Every page of a list. A failure on any page fails the whole, so that nothing seems to be gone."""

@@ -33,7 +33,7 @@ from evalshard.backends.kubernetes.observer import GONE, Observer
 from evalshard.backends.kubernetes.pool import KubernetesPool
 from evalshard.backends.kubernetes.preflight import Checks
 from evalshard.backends.kubernetes.resources import INPUT_URLS, OUTPUT_URL, dns_name
-from evalshard.errors import Refusal
+from evalshard.errors import Refusal, say, some
 from evalshard.manifest.model import Row
 from evalshard.records import Spec
 from evalshard.transport.base import Transport
@@ -80,7 +80,7 @@ class KubernetesBackend(Backend):
         self.observer = Observer(self.cluster, self.builder.selector("task"), pool.pull_patience_s)
         # The claim as this machine sees it, which a network file system shows a little late.
         self._mounted = Path(pool.claim_dir, pool.claim_folder).expanduser() if pool.claim_dir and not pool.s3 else None
-        self.latency_s = 30.0 if self._mounted else 0.0
+        self.latency_s = 10.0 if self._mounted else 0.0
         self._sent: set[str] = set()
         self._astray = ""
         self._last_lines: dict[str, tuple[float, str]] = {}
@@ -107,6 +107,10 @@ class KubernetesBackend(Backend):
             self.transport.stage([self.stager.worker, self.stager.code])
         except Refusal as error:
             return Preflight(checks.evidence, {row.id: Refused(str(error)) for row in rows})
+        if unsent := self.stager.left_at_home(rows):
+            say(
+                f"warning: commands name {some(unsent)}, which git ignores, so pods get it only if it is under `assets`"
+            )
         refused = {row.id: Refused(reason) for row in rows if (reason := checks.against(row))}
         return Preflight(checks.evidence | self.labels(), refused)
 

@@ -66,7 +66,7 @@ class Courier:
                         raise Refusal(f"the pod that reaches the claim cannot run: {status.reason}")
             if not live:
                 created = self._create()
-            elif time.monotonic() > deadline or statuses[live[0]].reason:
+            elif time.monotonic() > deadline or (statuses[live[0]].phase == "queued" and statuses[live[0]].reason):
                 raise Unreachable(f"the pod that reaches the claim has not started. {statuses[live[0]].reason}".strip())
             time.sleep(LOOK_S)
 

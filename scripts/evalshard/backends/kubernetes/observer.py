@@ -2,9 +2,9 @@
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from time import monotonic, sleep
 
 from evalshard.backends.base import Status, Unreachable
 from evalshard.backends.kubernetes import queries
@@ -13,8 +13,8 @@ from evalshard.backends.kubernetes.queries import Workload
 
 # How long a Job may show as running without a live pod.
 NO_PODS_S = 30.0
-# How long a new Job may have no pod before its events are read.
-NEW_S = 3.0
+# How long a new Job may have no pod, or a pod that is still being created, before events are read to say why.
+NEW_S, SLOW_S = 3.0, 20.0
 # Changes come in bursts, and one list answers a whole burst.
 BURST_S, REWATCH_S = 0.25, 5.0
 GONE = Workload({}, [])
@@ -33,7 +33,7 @@ class Observer:
 
     def statuses(self, names: Iterable[str]) -> dict[str, Status]:
         """As of the last `refresh`."""
-        now, before, self._since = time.monotonic(), self._since, {}
+        now, before, self._since = monotonic(), self._since, {}
 
         def lasted(name: str, trouble: str) -> float:
             return now - self._since.setdefault((name, trouble), before.get((name, trouble), now))
@@ -50,6 +50,12 @@ class Observer:
             if status.phase != "ended" and status.cause and lasted(name, status.cause) >= limit_s:
                 status = replace(status, must_stop=True)
             statuses[name] = status
+        if silent := [name for name in statuses if statuses[name] == Status("queued") and lasted(name, "") > SLOW_S]:
+            with contextlib.suppress(Rejected):
+                warnings = queries.pod_warnings(self.cluster)
+                for name in silent:
+                    said = (warnings.get(pod["metadata"]["uid"], "") for pod in workloads[name].pods)
+                    statuses[name] = Status("queued", max(said, default=""))
         return statuses
 
     def watch(self, wake: Callable[[], None]) -> None:
@@ -63,13 +69,13 @@ class Observer:
                 with contextlib.suppress(Unreachable, Rejected):
                     for _ in self.cluster.changes(self.cluster.path(kind), labelSelector=self.selector):
                         changed.set()
-                time.sleep(REWATCH_S)
+                sleep(REWATCH_S)
 
         def relay() -> None:
             while changed.wait():
                 changed.clear()
                 wake()
-                time.sleep(BURST_S + len(self.seen) / 100)
+                sleep(BURST_S + len(self.seen) / 100)
 
         for kind in ("jobs", "pods"):
             threading.Thread(target=listen, args=(kind,), daemon=True).start()

@@ -46,6 +46,13 @@ def creation_failures(cluster: Cluster) -> dict[str, str]:
     return {event["involvedObject"].get("uid", ""): event.get("message", "") for event in events}
 
 
+def pod_warnings(cluster: Cluster) -> dict[str, str]:
+    """By the pod's UID. Only events say why a pod is still being created, as when its volume cannot be mounted."""
+    events = cluster.listed(cluster.path("events"), fieldSelector="type=Warning,involvedObject.kind=Pod")
+    own = [event for event in events if event.get("reason") != "FailedScheduling"]
+    return {event["involvedObject"].get("uid", ""): f"{event.get('reason')}: {event.get('message')}" for event in own}
+
+
 def pod_log(cluster: Cluster, pod: str, container: str, lines: int) -> str:
     """The end of a container's log, each line after its time."""
     query = {"container": container, "tailLines": lines, "timestamps": True, "limitBytes": 4 << 20}
@@ -86,10 +93,9 @@ def _is_alive(pod: Json) -> bool:
 
 def _own_exit_code(pod: Json) -> int | None:
     """A container that the cluster injects, such as a proxy, can keep a pod running after ours has ended."""
-    for container in pod["status"].get("containerStatuses", ()):
-        if container["name"] == CONTAINER and "terminated" in container.get("state", {}):
-            return int(container["state"]["terminated"]["exitCode"])
-    return None
+    ours = [each for each in pod["status"].get("containerStatuses", ()) if each["name"].startswith(CONTAINER)]
+    ends = [each.get("state", {}).get("terminated") for each in ours]
+    return max(int(end["exitCode"]) for end in ends) if ends and all(ends) else None
 
 
 def _states(pod: Json, state: str) -> Iterator[Json]:
@@ -150,8 +156,10 @@ def _ending(workload: Workload) -> Status:
         said = state.get("message", "").strip().rpartition("\n")[2].removeprefix("evalshard: ")
         if state.get("reason") == "OOMKilled":
             return because("infrastructure", "OOMKilled: out of memory")
-        if state["exitCode"] == BAD_INPUT or "executable file not found" in said:
+        if state["exitCode"] == BAD_INPUT:
             return because("blocked", said)
+        if state.get("reason") == "StartError" and "exec: " in said:
+            return because("blocked", f"the image cannot run {said.rpartition('exec: ')[2].removesuffix(': unknown')}")
     if code:
         said = next(state for state in ended if state["exitCode"] == code).get("message", "").strip().splitlines()
         notes = [line.removeprefix("evalshard: ") for line in said if not line.startswith("evalshard: alive")]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from msgspec import to_builtins
+from msgspec.structs import replace
 
 from evalshard.backends.base import Context, Task
 from evalshard.backends.kubernetes import queries
@@ -21,6 +22,7 @@ MASTER_PORT = 29500
 # A label may have 63 characters, and an Indexed Job's pods add their index to its name.
 _LONGEST_NAME = 57
 _CONTAINER_ONLY = ("allowPrivilegeEscalation", "readOnlyRootFilesystem", "capabilities")
+_SMALL = {"requests": {"cpu": "10m", "memory": "64M"}, "limits": {"memory": "512M"}}
 _INDEX = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
 
 
@@ -132,7 +134,7 @@ class Builder:
         image = f"{pool.image}@{digest}" if digest and "@" not in pool.image else pool.image
         volumes: list[Json]
         if pool.s3:
-            base, order = "", Order(verify=False, send=f"{URLS}/{OUTPUT_URL}")
+            base, order = "", Order(verify=False, send=f"{URLS}/{OUTPUT_URL}", guard=f"{WORK}/guard")
             urls = {"secretName": name, "items": [{"key": key, "path": key} for key in (INPUT_URLS, OUTPUT_URL)]}
             volumes = [{"name": each, "emptyDir": {}} for each in ("store", "work")] + [
                 {"name": "urls", "secret": urls}
@@ -164,19 +166,30 @@ class Builder:
             pod["activeDeadlineSeconds"] = pool.deadline_s
         keys = [variable for variable in task.spec.secrets if variable not in pool.secret_refs]
         if pool.s3:
-            argv = cargo.argv(pool.python, Order(source=f"{URLS}/{INPUT_URLS}", by_url=True, run=False))
-            mounts = [_mount("store", STAGED), _mount("urls", URLS, read_only=True)]
-            small = Resources(mem_mb=size.mem_mb)
-            pod["initContainers"] = [self.container(argv, image, small, mounts) | {"name": "fetch"}]
+            fetch = Order(source=f"{URLS}/{INPUT_URLS}", by_url=True, run=False)
+            # It runs before the rows, so it can have their share of the node for nothing.
+            share = {"resources": container["resources"]}
+            pod["initContainers"] = [self._assistant("fetch", cargo.argv(pool.python, fetch), image) | share]
+            pod["containers"].append(
+                self._assistant("rescue", cargo.argv(pool.python, replace(order, run=False)), image)
+            )
             keys += [INPUT_URLS, OUTPUT_URL]
         secret_body = _part_of(job, "Secret") | {"data": dict.fromkeys(keys, "")}
         return [job, *services(job), *([secret_body] if keys else [])]
+
+    def _assistant(self, job: str, argv: Sequence[str], image: str) -> Json:
+        """A container that moves a task's files to or from S3."""
+        mounts = [_mount("store", STAGED), _mount("work", WORK), _mount("urls", URLS, read_only=True)]
+        return self.container(argv, image, Resources(), mounts) | {
+            "name": f"{queries.CONTAINER}-{job}",
+            "resources": _SMALL,
+        }
 
     def with_claim(self, name: str, argv: Sequence[str], claim_at: str) -> Json:
         """A small Job that has the whole claim."""
         mounts = [_mount("store", claim_at), _mount("work", WORK)]
         container = self.container(argv, self.pool.image, Resources(), mounts)
-        container["resources"] = {"requests": {"cpu": "10m", "memory": "64M"}, "limits": {"memory": "512M"}}
+        container["resources"] = _SMALL
         volumes = [_claim("store", self.pool.claim), {"name": "work", "emptyDir": {}}]
         job = self.job(name, {queries.ROLE: "storage"}, Resources(), container, volumes)
         # The pool's nodes may all be GPU nodes.
