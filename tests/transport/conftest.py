@@ -1,6 +1,8 @@
 import pytest
+from msgspec.structs import replace
 
 from evalshard.backends.base import Context
+from evalshard.backends.pool import Pool
 from evalshard.config import Config
 from evalshard.lifecycle.tasks import make_spec
 from evalshard.run import Run
@@ -34,11 +36,14 @@ def frozen(tmp_path_factory):
 def prepare(frozen):
     """Gives the consumer's adapted spec and its cargo, for a task that sees inputs at `root` and writes to `out`."""
 
-    def prepared(root, out):
+    def prepared(root, out, script=""):
         run = Run.open(frozen.root)
         stager = Stager(Context("remote", run.layout, run.plan, lambda: None), str(root))
         inputs = {"${fit:out/gains.txt}": str(run.layout.rows / "fit/out/gains.txt")}
-        spec = make_spec(run, Config(manifest=""), run.shards[run.shard_of["use"]], ["use"], "remote", inputs)
+        pool = Pool(backend="remote")
+        spec = make_spec(run, Config(manifest=""), run.shards[run.shard_of["use"]], ["use"], pool, inputs)
+        if script:
+            spec = replace(spec, rows=(replace(spec.rows[0], argv=("bash", "-c", script)),))
         spec = stager.adapt(spec, str(out))
         return spec, stager.cargo(spec)
 

@@ -1,15 +1,19 @@
 """Stages a real run's inputs on a disk, and runs the task's own command against them."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
+from evalshard.backends.base import Context
 from evalshard.errors import Refusal
+from evalshard.manifest.model import Row
+from evalshard.run import Run
 from evalshard.transport.bundles import Bundle
 from evalshard.transport.disk import DiskTransport
-from evalshard.transport.staging import Order, output_prefix
+from evalshard.transport.staging import Order, Stager, output_prefix
 
 
 def start(cargo, order):
@@ -96,3 +100,32 @@ def test_a_script_made_executable_is_staged_anew(tmp_path):
     before = Bundle.of("code", {"a": tmp_path / "a"}).key
     (tmp_path / "a").chmod(0o755)
     assert Bundle.of("code", {"a": tmp_path / "a"}).key != before
+
+
+def test_what_a_killed_worker_left_is_sent_by_the_container_beside_it(prepare, tmp_path):
+    disk = DiskTransport(tmp_path, "store")
+    disk.reserve("runs/a")
+    # The row kills the whole task, as running out of memory does.
+    _, cargo = prepare(
+        disk.root / "staged", tmp_path / "out", 'echo so far > $EVALSHARD_ROW_DIR/a; kill -9 -$(cat "$GROUP_FILE")'
+    )
+    disk.stage(cargo.bundles)
+    order = {"send": str(disk.root / "runs/a"), "guard": str(tmp_path / "guard")}
+    with subprocess.Popen(cargo.argv(sys.executable, Order(run=False, **order))) as rescuer:
+        note_group = ["sh", "-c", 'echo $$ > "$0"; exec "$@"', tmp_path / "pid"]
+        worker = subprocess.run(
+            [*note_group, *cargo.argv(sys.executable, Order(**order))],
+            start_new_session=True,
+            env=os.environ | {"GROUP_FILE": str(tmp_path / "pid")},
+        )
+    assert (worker.returncode, rescuer.returncode) == (-9, 0)
+    DiskTransport(tmp_path, "store", packed=True).download("runs/a", tmp_path / "attempt")
+    assert (tmp_path / "attempt/rows/use/a").read_text() == "so far\n"
+    assert not (tmp_path / "attempt/marker.json").exists()
+
+
+def test_an_ignored_path_in_a_command_is_pointed_out(frozen):
+    run = Run.open(frozen.root)
+    stager = Stager(Context("remote", run.layout, run.plan, lambda: None), "/inputs")
+    row = Row(id="a", argv=("./tool.sh", "--in=./private.txt", "data/weights.bin"))
+    assert stager.left_at_home([row]) == ["private.txt"]

@@ -1,0 +1,95 @@
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from evalshard.backends.kubernetes.pool import KubernetesPool
+from evalshard.backends.kubernetes.resources import dns_name
+from evalshard.backends.pool import Pool
+from evalshard.errors import Refusal
+from evalshard.manifest.forms import Resources
+from evalshard.manifest.model import Row
+from evalshard.site import load_site, parse_pool
+from evalshard.worker import rendezvous
+from project import REPOSITORY, Project
+
+
+@settings(max_examples=60)
+@given(st.text(), st.text(max_size=3), st.sampled_from(["", "a" * 80]))
+def test_names_are_dns_labels_and_stay_distinct(text, ending, start):
+    first, second = dns_name(start + text), dns_name(start + text + ending)
+    assert re.fullmatch(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", f"{first}-9999")
+    assert (first == second) == (not ending)
+
+
+def test_a_dry_run_shows_the_jobs_and_needs_no_cluster(tmp_path):
+    project = Project(tmp_path / "project", "kubernetes")
+    project.env |= {"EVALSHARD_IMAGE": "localhost/evals:1", "MINE": "s3cr3t-of-the-row"}
+    project.manifest(
+        {"id": "plain", "command": "true"},
+        {"id": "big", "command": "true", "secrets": ["MINE"], "resources": {"gpus": 4, "nodes": 3, "mem_mb": 9}},
+    )
+    output = project.run("-n", show="*")
+    assert "still unset: EVALSHARD_CLAIM" in output
+    assert "s3cr3t" not in output
+    assert not project.root.exists()
+    texts = re.split(r"# s\d+, for pool kubernetes\n", output.partition("\nshard  pool")[0])[1:]
+    (plain,), (big, service, secret) = sorted((list(yaml.safe_load_all(text)) for text in texts), key=len)
+    name, pod = big["metadata"]["name"], big["spec"]["template"]["spec"]
+    assert (plain["spec"]["backoffLimit"], plain["spec"]["ttlSecondsAfterFinished"]) == (0, 86400)
+    assert plain["spec"]["template"]["spec"]["containers"][0]["command"][0] == "python3"
+    assert not re.search("MINE|/dev/shm|gpu", yaml.dump(plain))
+    assert (big["spec"]["completionMode"], big["spec"]["completions"], big["spec"]["parallelism"]) == ("Indexed", 3, 3)
+    assert pod["subdomain"] == service["metadata"]["name"] == name
+    assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in pod["volumes"]
+    assert pod["containers"][0]["resources"]["limits"] == {"memory": "9M", "nvidia.com/gpu": "4"}
+    assert {"name": "MINE", "valueFrom": {"secretKeyRef": {"name": name, "key": "MINE"}}} in pod["containers"][0]["env"]
+    assert secret["data"] == {"MINE": ""}
+
+
+def test_the_shipped_profile_needs_two_variables():
+    site = load_site(REPOSITORY / "profiles/kubernetes/site.yaml", {})
+    assert site.unset == {"kubernetes": ("EVALSHARD_IMAGE", "EVALSHARD_CLAIM")}
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"persistent_volumes": ["data"]}, "persistent_volumes"),
+        ({"s3": "bucket"}, "`s3`"),
+        ({"claim_folder": "../up"}, "claim_folder"),
+        ({"security_context": {"run_as_user": "1"}}, "did you mean `runAsUser`"),
+    ],
+)
+def test_a_bad_setting_is_named(setting, message):
+    with pytest.raises(Refusal, match=message):
+        parse_pool("a", {"backend": "kubernetes"} | setting, "site.yaml")
+
+
+def test_s3_cannot_hold_several_nodes():
+    row = Row(id="a", argv=(), resources=Resources(nodes=2))
+    assert "need a claim" in KubernetesPool(backend="kubernetes", s3="s3://bucket").cannot_hold(row)
+
+
+def test_the_probe_passes_with_its_peer_and_gives_up_without():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+
+    def start(rank, limit_s):
+        argv = [sys.executable, "-I", "-S", rendezvous.__file__, "cpu", str(limit_s)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(argv, env=meeting | {"NODE_RANK": str(rank)}, **pipes)
+
+    assert [rank.communicate()[0] for rank in [start(1, 100), start(0, 100)]] == ["evalshard: tcp\n"] * 2
+    assert "did not meet in time" in start(1, 1).communicate()[0]
+
+
+def test_the_docs_list_every_setting():
+    page = (REPOSITORY / "docs/kubernetes.md").read_text()
+    own = set(KubernetesPool.__struct_fields__) - set(Pool.__struct_fields__)
+    assert [name for name in own if f"`{name}`" not in page] == []

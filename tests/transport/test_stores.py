@@ -1,0 +1,116 @@
+"""The stores that are not mounted here: S3 as a moto process, and a storekeeper behind a pipe."""
+
+import io
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from evalshard import files
+from evalshard.backends.base import Unreachable
+from evalshard.errors import Refusal
+from evalshard.transport.bundles import Bundle
+from evalshard.transport.remote import RemoteTransport
+from evalshard.transport.s3 import S3Transport
+from evalshard.transport.staging import Order, output_prefix
+from labs import s3
+
+
+def run(cargo, order):
+    subprocess.run(cargo.argv(sys.executable, order), check=True, timeout=100)
+
+
+def assert_passed(folder):
+    assert json.loads((folder / "marker.json").read_text())["status"] == "succeeded"
+    assert (folder / "rows/use/stdout.log").read_text().startswith("42\nweights\n")
+
+
+def test_s3_needs_only_urls_in_the_task(prepare, tmp_path, monkeypatch):
+    s3.isolate(monkeypatch)
+    spec, cargo = prepare(tmp_path / "node/inputs", tmp_path / "node/out")
+    prefix, keys = output_prefix(spec), [bundle.key for bundle in cargo.bundles]
+    with s3.s3_server() as client:
+        bucket = S3Transport(f"s3://{s3.BUCKET}/team/", client.meta.endpoint_url)
+        assert bucket.missing(keys) == keys
+        bucket.stage(cargo.bundles)
+        assert bucket.missing(keys) == []
+        urls = tmp_path / "urls.json"
+        urls.write_bytes(
+            files.encode({key: bucket.input_url(key) for key in keys} | {"output.tar": bucket.output_url(prefix)})
+        )
+        run(cargo, Order(source=str(urls), by_url=True, run=False))
+        assert not bucket.has_output(prefix)
+        run(cargo, Order(verify=False, send=str(urls)))
+        bucket.download(prefix, tmp_path / "attempt")
+        assert_passed(tmp_path / "attempt")
+        with pytest.raises(Refusal, match="NoSuchBucket"):
+            S3Transport("s3://absent", client.meta.endpoint_url).stage([cargo.worker])
+    with pytest.raises(Unreachable):
+        bucket.download(prefix, tmp_path / "attempt")
+
+
+class Pipes(io.RawIOBase):
+    def __init__(self, volume):
+        self.near, far = socket.socketpair()
+        (volume / "busy").touch()
+        serve = "import sys; from evalshard.worker.storekeeper import serve; serve(*sys.argv[1:])"
+        with far:
+            argv = [sys.executable, "-c", serve, volume, volume / "busy"]
+            self.process = subprocess.Popen(argv, stdin=far, stdout=far, stderr=subprocess.DEVNULL)
+
+    def readable(self):
+        return True
+
+    def readinto(self, buffer):
+        if size := self.near.recv_into(buffer):
+            return size
+        raise Unreachable("it has left")
+
+    def write(self, data):
+        if self.process.poll() is not None:
+            raise Unreachable("it has left")
+        self.near.sendall(data)
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+def far(tmp_path):
+    def connect():
+        store.sessions.append(Pipes(tmp_path))
+        return store.sessions[-1]
+
+    store = RemoteTransport(connect, "store")
+    store.sessions = []
+    yield store
+    for session in store.sessions:
+        session.close()
+
+
+def test_a_storekeeper_that_has_left_is_replaced(prepare, far, tmp_path):
+    _, cargo = prepare(tmp_path / "store/staged", tmp_path / "store/runs/a")
+    far.stage(cargo.bundles)
+    far.reserve("runs/a")
+    far.sessions[0].close()
+    assert not far.has_output("runs/a")
+    run(cargo, Order())
+    far.download("runs/a", tmp_path / "attempt")
+    assert_passed(tmp_path / "attempt")
+    assert len(far.sessions) == 2
+
+
+def test_a_storekeeper_refuses_what_it_cannot_keep_and_stays_in_step(far, tmp_path):
+    wrong, right = Bundle("asset", "0" * 64, {"a": bytes(1 << 20)}), Bundle.of("code", {"a": bytes(1 << 20)})
+    with pytest.raises(Refusal, match="changed before they could be staged"):
+        far.stage([wrong])
+    (tmp_path / "store/staged/code").touch()
+    with pytest.raises(Refusal, match=r"on the claim, .*Not a directory"):
+        far.stage([right])
+    (tmp_path / "store/staged/code").unlink()
+    far.stage([right])
+    assert far.missing([wrong.key, right.key]) == [wrong.key]
+    assert len(far.sessions) == 1
