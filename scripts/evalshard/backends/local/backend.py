@@ -14,7 +14,6 @@ from pathlib import Path
 
 import psutil
 
-import evalshard
 from evalshard import files
 from evalshard.backends.base import Backend, Context, Later, Status, Submitted, Task, worker_argv
 from evalshard.worker import evidence
@@ -34,7 +33,7 @@ class LocalBackend(Backend):
         self._asked_at: dict[str, float] = {}
 
     def _argv(self, task: Task) -> list[str]:
-        return worker_argv(sys.executable, str(Path(evalshard.__file__).parent), str(task.spec_path))
+        return worker_argv(sys.executable, str(Path(evidence.__file__).parents[1]), str(task.spec_path))
 
     def render(self, task: Task) -> str:
         return f"#!/bin/sh\nexec {shlex.join(self._argv(task))}\n"
