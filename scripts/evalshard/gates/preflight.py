@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +10,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from evalshard import freeze
-from evalshard.backends.base import Context, Unreachable
+from evalshard.backends.base import Backend, Context, Preflight, Unreachable
 from evalshard.backends.local.pool import LocalPool
-from evalshard.errors import count, some
+from evalshard.errors import count, say, some
 from evalshard.gates import environment
 from evalshard.gates.programs import Program
 from evalshard.gates.records import Finding, Record, failed, passed, unchecked
 from evalshard.gates.study import Study, configured
-from evalshard.layout import Layout
 from evalshard.manifest.model import Row
 from evalshard.run import Run
 
@@ -24,14 +24,17 @@ GB = 10**9
 # Two folders, two logs and a result for a row; a spec, a marker, logs and folders for a shard.
 INODES_PER_ROW, INODES_PER_SHARD, SPARE_INODES = 5, 15, 1000
 MOST_FINDINGS = 20
+PATIENCE_S, PAUSE_S = 60, 2
 
 
 def preflight(study: Study) -> Record:
     study.book.create()
     request = configured(study.request, stage="formal", reuse="")
-    run = freeze.draft(request, study.manifest, study.fresh_root("formal")).run
-    checks = (_programs, _gpus, _disk, _secrets, _pools)
-    findings = [*study.environment[1], *study.data[1], *(each for check in checks for each in check(study, run))]
+    findings = [*study.environment[1], *study.data[1]]
+    with tempfile.TemporaryDirectory(dir=study.book.folder) as scratch:
+        draft = freeze.draft(request, study.manifest, Path(scratch, "preflight"))
+        findings += (each for check in (_programs, _gpus, _disk, _secrets) for each in check(study, draft.run))
+        findings += _pools(request, draft)
     return study.record(
         "preflight",
         state="failed" if any(each.state == "failed" for each in findings) else "passed",
@@ -97,7 +100,7 @@ def _gpus(study: Study, run: Run) -> Iterator[Finding]:
 
 
 def _disk(study: Study, run: Run) -> Iterator[Finding]:
-    root = Path(study.request.config.run_root or run.layout.root).expanduser().absolute()
+    root = Path(study.request.config.run_root or study.book.folder).expanduser().absolute()
     folder = next(each for each in (root, *root.parents) if each.exists())
     disk, fix = os.statvfs(folder), "free some, or put the runs on another disk"
     free_gb, wanted_gb = disk.f_bavail * disk.f_frsize / GB, study.gates.min_free_gb
@@ -128,10 +131,14 @@ def _secrets(study: Study, run: Run) -> Iterator[Finding]:
         yield passed("secrets", f"set: {some(present, 20)}")
 
 
-def _pools(study: Study, run: Run) -> Iterator[Finding]:
-    site, fix = study.request.site, "correct the site, or use a profile whose pools can take it"
+def _pools(request: freeze.Request, draft: freeze.Draft) -> Iterator[Finding]:
+    run, site, fix = draft.run, request.site, "correct the site, or use a profile whose pools can take it"
     for ruling in run.plan.blocked[:MOST_FINDINGS]:
         yield _about([run.rows[each] for each in ruling.row_ids], "pools", ruling.detail, fix)
+    if not all(site.pools[shard.pool].is_local for shard in run.plan.shards):
+        # A remote backend checks that it can stage the code, so it needs a frozen run, which is thrown away.
+        freeze.claim_root(run.layout)
+        freeze.freeze(request, draft)
     for name, pool in site.pools.items():
         shards = [shard for shard in run.plan.shards if shard.pool == name]
         if not shards:
@@ -141,10 +148,8 @@ def _pools(study: Study, run: Run) -> Iterator[Finding]:
             yield _about(rows, "pools", f"pool {name} needs {', '.join(site.unset[name])}", "export them in this shell")
             continue
         try:
-            # Whatever a backend writes while it looks must not become part of a run.
-            with tempfile.TemporaryDirectory(dir=study.book.folder) as scratch:
-                backend = pool.connect(Context(name, Layout(Path(scratch)), run.plan, lambda: None))
-                refused = backend.preflight([run.sample(shard) for shard in shards]).refused
+            backend = pool.connect(Context(name, run.layout, run.plan, lambda: None))
+            refused = _ask(backend, [run.sample(shard) for shard in shards]).refused
         except Unreachable as error:
             yield failed("pools", f"pool {name} does not answer ({error})", "check your access to it, and try again")
             continue
@@ -156,3 +161,18 @@ def _pools(study: Study, run: Run) -> Iterator[Finding]:
         if not reasons:
             taken = count(sum(len(shard.row_ids) for shard in shards), "row")
             yield passed("pools", f"pool {name} ({pool.backend}) takes {taken}")
+
+
+def _ask(backend: Backend, rows: list[Row]) -> Preflight:
+    """A first silence may be only a pod that is still starting."""
+    deadline, told = time.monotonic() + PATIENCE_S, False
+    while True:
+        try:
+            return backend.preflight(rows)
+        except Unreachable as error:
+            if time.monotonic() >= deadline:
+                raise
+            if not told:
+                say(f"pool {backend.context.name}: {error}; asking again for up to {PATIENCE_S} s")
+            told = True
+            time.sleep(PAUSE_S)
