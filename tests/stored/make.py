@@ -6,9 +6,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from project import Project, wait_until
-
 from evalshard.records import FORMAT
+from project import Project, wait_until
 
 MANIFEST = """
 table: {repeats: [seed]}

@@ -14,7 +14,9 @@ from evalshard.records import FORMAT
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_a_stored_run_opens_whole(project, version, state):
     project.root.parent.mkdir()
-    subprocess.run(["tar", "xf", Path(__file__).with_name(f"format-{version}-{state}.tar.xz")], cwd=project.root.parent, check=True)
+    subprocess.run(
+        ["tar", "xf", Path(__file__).with_name(f"format-{version}-{state}.tar.xz")], cwd=project.root.parent, check=True
+    )
     shutil.copy(project.root / "ops/source/manifest/evals.yaml", project.path)
     project.cli("check", project.root, code=0 if state == "finished" else 2)
     assert "fit" in project.cli("status", project.root, "--json", code=0).stdout
