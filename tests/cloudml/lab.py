@@ -3,8 +3,9 @@
 import json
 import shlex
 import sys
-import sysconfig
 from pathlib import Path
+
+import yaml
 
 from cloudml.registry import Registry
 from cloudml.standin.state import CLUSTER, CPU, FINAL, GPU, QUEUE, VOLUME, State, read
@@ -21,7 +22,7 @@ class Lab(State):
             folder.mkdir(parents=True)
         (home / "faults.json").write_text("{}")
         (home / "calls.jsonl").touch()
-        paths = [str(Path(__file__).parent), sysconfig.get_path("platlib")]
+        paths = [str(Path(__file__).parent), str(Path(yaml.__file__).parents[1])]
         for name in ("cml", "executor"):
             code = f"import sys; sys.path += {paths}; import standin.{name} as it; it.main({self.home!r}, sys.argv[1:])"
             (self.bin / name).write_text(
@@ -83,6 +84,15 @@ class Lab(State):
         """Point a project's shipped cloudml profile at the stand-in."""
         project.env |= self.environ(mounted=mounted) | {"PATH": f"{self.bin}:{project.env['PATH']}"}
         project.write("profiles/cloudml/site.local.yaml", {"pools": {name: self.quick() for name in POOLS}})
+
+    def serve_alone(self, project, **settings):
+        """Give a project one pool, named cloud, in place of the shipped ones."""
+        (project.path / "profiles/cloudml/site.local.yaml").unlink(missing_ok=True)
+        return project.site(cloud=self.pool(**settings))
+
+    def wait(self, task_id, *states):
+        """Until the task is in one of these states, or else has ended."""
+        wait_until(lambda: self.task(task_id)["state"] in (states or FINAL), f"{task_id} to be {states or 'over'}")
 
     def spec(self, task_id):
         return read(f"{self.folder(task_id)}/spec.json")

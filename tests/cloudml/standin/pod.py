@@ -120,13 +120,14 @@ class Pod:
         while time.monotonic() < deadline:
             if select.select([process.stdout], [], [], TICK_S)[0]:
                 data = process.stdout.read(1 << 16)
-                if not data and process.poll() is not None:
+                if not data:
+                    process.wait()
                     return
                 for line in data.splitlines(keepends=True):
                     log.write(stamp() * line_begins + line)
                     line_begins = line.endswith(b"\n")
             elif process.poll() is not None:
-                return
+                deadline = min(deadline, time.monotonic() + GRACE_S)
             if deadline == float("inf") and (order := self.ordered()):
                 self.state.update(self.id, state="stopping")
                 deadline = time.monotonic() + GRACE_S * (order != "vanish")

@@ -3,9 +3,11 @@
 import contextlib
 import math
 import os
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 
@@ -43,7 +45,7 @@ class CloudMLBackend(base.Backend):
             else ThroughTool(partial(calls.transfer, self.client), storage.console_url, storage.cluster, storage.volume)
         )
         self.transport = JuiceFSTransport(volume, storage.path)
-        self._stager = Stager(context, pool.scratch)
+        self._stager, self._one_at_a_time = Stager(context, pool.scratch), threading.Lock()
         # That worker runs only the harness's rows, so a route probe on its pool is run by ours.
         self._is_legacy = bool(pool.legacy and context.plan.roboclaws and context.plan.roboclaws.entry == "harness")
         self._evidence = dict(context.plan.preflight.get(context.name, {}))
@@ -86,25 +88,31 @@ class CloudMLBackend(base.Backend):
         return render.with_our_worker(self.pool, task, self._stager_for(task.spec).cargo(task.spec))
 
     def submit(self, tasks: Sequence[Task]) -> Iterable[tuple[Task, submission.Answer]]:
-        """One at a time, so that a refusal for quota, or a lost reply, is the last thing sent."""
+        """Staged side by side, but sent one at a time, so that a quota refusal or a lost reply is the last one sent."""
         rest: Later | Refused | None = None
-        for task in tasks:
-            answer = rest or self._prepare(task) or submission.send(self.client, task)
-            if isinstance(answer, Later | Unsure):
-                rest = Later(answer.reason)
-            elif isinstance(answer, Refused) and answer.whole_pool:
-                rest = answer
-            yield task, answer
+        with ThreadPoolExecutor(queries.AT_ONCE) as threads:
+            for task, staged in [(task, threads.submit(self._stage, task)) for task in tasks]:
+                answer = rest or self._prepare(task, staged) or submission.send(self.client, task)
+                if isinstance(answer, Later | Unsure):
+                    rest = Later(answer.reason)
+                elif isinstance(answer, Refused) and answer.whole_pool:
+                    rest = answer
+                yield task, answer
 
-    def _prepare(self, task: Task) -> Later | Refused | None:
-        """Put on the volume all that the task will mount."""
+    def _stage(self, task: Task) -> None:
+        with self._one_at_a_time:
+            bundles = [] if self._is_legacy else self._stager_for(task.spec).cargo(task.spec).bundles
+        self.transport.stage(bundles)
+        self.transport.reserve(output_prefix(task.spec))
+
+    def _prepare(self, task: Task, staged: "Future[None]") -> Later | Refused | None:
+        """Secrets go to the volume last, and only for a task that is about to be sent."""
         spec = task.spec
         try:
             self._require_limits(task)
             if absent := [name for name in spec.secrets if not os.environ.get(name)]:
                 raise Refusal(f"{', '.join(absent)} must be set in the environment")
-            self.transport.stage([] if self._is_legacy else self._stager_for(spec).cargo(spec).bundles)
-            self.transport.reserve(output_prefix(spec))
+            staged.result()
             preflight.image_digest(self.pool, spec.identity.expected_image_digest)
             if spec.secrets:
                 values = {name: os.environ[name] for name in spec.secrets}

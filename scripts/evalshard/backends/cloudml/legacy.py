@@ -89,7 +89,7 @@ def document(pool: CloudMLPool, task: Task) -> str:
     script = f"""\
 mkdir -p {out} {home}/markers
 printf %s {shlex.quote(manifest)} > {shlex.quote(path)}
-while date "+{render.ALIVE}%s"; do sleep {spec.heartbeat_s:g}; done &
+while date "+{render.ALIVE}%s"; do sleep {spec.heartbeat_s:g} >/dev/null 2>&1; done &
 status=0
 bash -c {shlex.quote(pool.legacy.command)} || status=$?
 kill $!

@@ -48,7 +48,7 @@ class CloudMLPool(Pool, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.preemptible and self.resource_priority == "BEST_EFFORT_PUBLIC":
-            raise ValueError("BEST_EFFORT_PUBLIC cannot be combined with `preemptible`; use GUARANTEED, or drop it")
+            raise ValueError("`preemptible` cannot be combined with BEST_EFFORT_PUBLIC; drop it, or use GUARANTEED")
         if secret := credentials(self.env):
             raise ValueError(f"`env` would put {', '.join(secret)} into the task's YAML; declare it under `secrets`")
         try:

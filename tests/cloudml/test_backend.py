@@ -1,0 +1,185 @@
+"""One task at a time, with no lifecycle around the backend."""
+
+import time
+
+import pytest
+
+from cloudml.standin.state import CPU
+from evalshard.backends.base import Later, Refused, Submitted, Unreachable, Unsure
+from evalshard.backends.cloudml import render
+from evalshard.backends.cloudml.settings import Guesses
+from evalshard.backends.cloudml.submission import read_reply
+from project import wait_until
+
+ID = "t-20260722101500-ab12c"
+
+
+@pytest.fixture(autouse=True)
+def rows(project):
+    project.manifest(project.traced("held", "go"), {"id": "a", "command": "echo done"}, {"id": "b", "command": "true"})
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        (f"WARN quota exceeded soon\nThe CustomTrainJob [{ID}](es-a) was created successfully", Submitted),
+        ("Error: workspace quota is insufficient", Refused),
+        ("Error: invalid task: queueId", Refused),
+        ("Error: 429 Too Many Requests", Later),
+        ("Error: invalid character '<' looking for beginning of value", Unsure),
+        ("Error: checking whether quota is exceeded: 504 Gateway Time-out", Unsure),
+        (f"Error: invalid response after creating {ID}", Unsure),
+        ("something new", Unsure),
+        ("", Unsure),
+    ],
+)
+def test_only_a_plain_refusal_counts_as_one(text, kind):
+    assert type(read_reply(text, Guesses())) is kind
+
+
+def test_a_task_that_was_never_sent_is_not_searched_for(frozen, lab):
+    cloud = frozen()
+    assert (cloud.backend.find([cloud.task("a")]), lab.calls()) == ({}, [])
+
+
+def test_a_lost_reply_ends_the_batch_and_the_task_is_found_by_name(frozen, lab):
+    lab.inject(lose_replies=1, list_is_empty=True, units={CPU: 0})
+    cloud = frozen(guesses={"listed_within_s": 600})
+    cloud.preflight()
+    tasks = [cloud.task("a"), cloud.task("b")]
+    assert [type(answer) for _, answer in cloud.backend.submit(tasks)] == [Unsure, Later]
+    with pytest.raises(Unreachable, match="looking for"):
+        cloud.backend.find(tasks)
+    lab.inject(list_is_empty=False)
+    assert cloud.backend.find(tasks) == {tasks[0].name: Submitted(lab.tasks()[0]["id"])}
+    assert len(lab.calls("submit")) == 1
+
+
+def test_a_swapped_wrapper_is_used_and_sees_no_secret(project, frozen, monkeypatch, lab):
+    monkeypatch.setenv("MINE", "a secret value")
+    project.manifest({"id": "a", "command": "true", "secrets": ["MINE"]})
+    swapped = ["sh", "-c", 'echo "job $${MINE:-without}-$(basename "$1")"', "sh"]
+    cloud = frozen(client={"wrappers": {"submit": swapped}, "guesses": {"created": r"job (\S+)"}})
+    assert (cloud.send(cloud.task("a")), lab.calls()) == (Submitted("without-s01.1.yaml"), [])
+
+
+def test_a_tag_that_moves_after_preflight_is_never_sent_or_accepted(frozen, lab):
+    lab.inject(units={CPU: 0})
+    cloud = frozen()
+    cloud.preflight()
+    queued, unsent = cloud.task("a"), cloud.task("b")
+    cloud.send(queued)
+    assert "insufficient resource" in wait_until(lambda: cloud.status(queued).reason)
+    lab.registry.push("team/eval", "v1", "rebuilt")
+    assert "has moved" in cloud.send(unsent).reason
+    lab.inject(units={CPU: 4})
+    lab.wait(queued.task_id)
+    lab.registry.outage = 503
+    with pytest.raises(Unreachable, match="registry"):
+        cloud.status(queued)
+    lab.registry.outage = 0
+    status = cloud.status(queued)
+    assert (status.phase, status.cause, "has moved" in status.reason) == ("ended", "blocked", True)
+    assert not cloud.settle(queued).proofs
+
+
+def test_a_platform_that_takes_digests_is_sent_one(frozen, lab):
+    lab.inject(takes_digests=True, units={CPU: 0})
+    cloud = frozen(guesses={"image_by_digest": True})
+    cloud.preflight()
+    lab.registry.push("team/eval", "v1", "rebuilt")
+    answer = cloud.send(cloud.task("a"))
+    assert lab.spec(answer.task_id)["imageConfig"]["imageUrl"] == f"{lab.image}@{lab.digest}"
+
+
+def test_a_pod_that_is_started_again_runs_no_row_again(project, frozen, lab):
+    cloud = frozen()
+    cloud.preflight()
+    task = cloud.task("held")
+    cloud.send(task)
+    wait_until(project.starts)
+    lab.order(task.task_id, "requeue")
+    lab.wait(task.task_id)
+    assert (cloud.status(task).cause, project.starts()) == ("preemption", {"held": 1})
+    assert "started before" in cloud.backend.logs(task)
+
+
+def test_logs_outlive_the_pod_and_only_a_finished_prefix_is_downloaded(project, frozen, lab):
+    cloud = frozen(mounted=False)
+    cloud.preflight()
+    task = cloud.task("held")
+    cloud.send(task)
+    wait_until(project.starts)
+    wait_until(lambda: any(render.ALIVE in path.read_text() for path in lab.volume.rglob("task.log")))
+    lab.order(task.task_id, "vanish")
+    lab.wait(task.task_id)
+    assert cloud.status(task).cause == "infrastructure"
+    cloud.backend.fetch(task)
+    assert not lab.calls("download")
+    assert render.ALIVE in cloud.backend.logs(task)
+
+
+def test_a_torn_download_is_tried_again_and_evidence_outweighs_a_silent_platform(frozen, lab):
+    cloud = frozen(mounted=False)
+    cloud.preflight()
+    task = cloud.task("a")
+    cloud.send(task)
+    lab.wait(task.task_id)
+    lab.inject(down=["describe", "probe"], tear_downloads=1)
+    with pytest.raises(Unreachable, match="502"):
+        cloud.status(task)
+    lab.inject(down=["describe"])
+    assert cloud.status(task).phase == "ended"
+    with pytest.raises(Unreachable, match="digest"):
+        cloud.backend.fetch(task)
+    assert cloud.settle(task).receipt.accepted == ("a",)
+
+
+def test_a_damaged_input_blocks_the_task_before_its_row(project, frozen, lab):
+    cloud = frozen()
+    cloud.preflight()
+    (archive,) = lab.volume.glob("evalshard/staged/code/**/data.tar")
+    archive.write_bytes(archive.read_bytes().replace(b"import", b"IMPORT"))
+    task = cloud.task("held")
+    cloud.send(task)
+    lab.wait(task.task_id)
+    assert (cloud.status(task).cause, project.starts()) == ("blocked", {})
+    assert "is damaged" in cloud.backend.logs(task)
+
+
+def test_the_heartbeat_tells_of_a_silent_row_and_an_unreadable_log_is_not_silence(project, frozen, lab):
+    project.write("config/config.yaml", {"manifest": "evals.yaml", "stall": {"after_s": 0.6}})
+    cloud = frozen()
+    cloud.preflight()
+    task, backend = cloud.task("held"), cloud.backend
+    cloud.send(task)
+    lab.wait(task.task_id, "running")
+    cloud.status(task)
+
+    def changed_beat():
+        before = backend.heartbeat(task)
+        time.sleep(0.15)
+        return backend.heartbeat(task) != before
+
+    wait_until(lambda: changed_beat() and backend.stalled(task) == ["held"], "the stall to be heard of")
+    lab.inject(down=["logs"])
+    assert changed_beat()
+    assert changed_beat()
+
+
+def test_someone_elses_task_is_never_stopped(frozen, lab):
+    lab.inject(units={CPU: 0})
+    cloud = frozen()
+    cloud.preflight()
+    theirs, ours = cloud.task("a"), cloud.task("b")
+    ours.task_id = cloud.send(theirs).task_id
+    with pytest.raises(Unreachable, match=f"is the job {theirs.name}"):
+        cloud.status(ours)
+    cloud.backend.stop([ours])
+    assert not lab.calls("kill")
+
+
+def test_a_volume_that_the_tool_does_not_know_is_no_answer(frozen, lab):
+    cloud = frozen(storage={"volume": "typo", "cluster": "c", "console_url": "https://console.invalid/v"})
+    with pytest.raises(Unreachable, match="no such volume"):
+        cloud.preflight()
