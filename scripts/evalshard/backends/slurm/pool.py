@@ -36,7 +36,7 @@ class SlurmPool(Pool, frozen=True, kw_only=True):
     python: Annotated[
         str, about("Python 3.8 or later for the worker. Unset is the driver's, or python3 in a container.")
     ] = ""
-    latency_wait: Annotated[float, about("Seconds that a job's files may take to show up.", ge=0)] = 90
+    latency_wait: Annotated[float, about("Seconds that a job's files may take to show up.", ge=0)] = 60
     command_timeout_s: Annotated[float, about("How long one of SLURM's commands may take.", gt=0)] = 60
 
     # Queueing is SLURM's job, so more tasks may be sent than packing counts on running at once.

@@ -37,10 +37,10 @@ STATES: dict[str, tuple[Phase, Cause]] = {
     "DEADLINE": ("ended", "timeout"),
     "CANCELLED": ("ended", "cancelled"),
 }
-# Reasons that are about the request itself, so no amount of waiting helps. PartitionNodeLimit is not one of them: it
-# is also given while nodes are down.
+# Reasons that are about the request itself, so no amount of waiting helps. PartitionNodeLimit and PartitionConfig are
+# not among them: they are also given while nodes or the partition are down.
 HOPELESS = re.compile(
-    r"DependencyNeverSatisfied|BadConstraints|Partition(TimeLimit|Config)|(Account|QOS)NotAllowed|MaxMemPerLimit"
+    r"DependencyNeverSatisfied|BadConstraints|PartitionTimeLimit|(Account|QOS)NotAllowed|MaxMemPerLimit"
     r"|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
 )
 # Names, comments and paths may hold any character. This is also safe in the shell at the far end of ssh.

@@ -61,7 +61,8 @@ def task_script(pool: SlurmPool, task: Task, argv: Sequence[str], worker: Path) 
         lines += ["set -e", *pool.setup]
     if size.nodes > 1:
         # The batch script runs on the first node, which is also where srun puts rank 0.
-        lines.append('export MASTER_ADDR="$HOSTNAME"')
+        # SLURM sets $HOSTNAME to its own name for the node, which need not resolve.
+        lines.append('export MASTER_ADDR="$(uname -n)"')
         start = ["sh", "-c", 'export NODE_RANK="$SLURM_NODEID"; exec "$@"', "rank", *start]
     if size.nodes > 1 or pyxis:
         # Since 22.05, srun does not inherit --cpus-per-task.

@@ -44,12 +44,15 @@ class Watch:
         self.cluster, self.log, self.clock = cluster, log, clock
         # By task name: its jobs that have not ended, as of the last poll.
         self.live: dict[str, list[Job]] = {}
+        self._listed: set[str] = set()
         self._forgotten_at: dict[str, float] = {}
         self._beats: dict[str, tuple[object, float]] = {}
 
     def jobs(self, tasks: Sequence[Task]) -> dict[str, list[Job]]:
         """Each task's jobs in the queue, by name. There can be two, after sbatch lost its answer."""
-        found = by_task(tasks, self.cluster.queue())
+        queue = self.cluster.queue()
+        self._listed = {_array(job.job_id) for job in queue}
+        found = by_task(tasks, queue)
         missing = [task for task in tasks if task.name not in found]
         for name in {self.home(task).name for task in missing} - {self.cluster.name}:
             found |= by_task(missing, replace(self.cluster, name=name).queue())
@@ -62,8 +65,7 @@ class Watch:
         found = self.jobs(tasks)
         self.live = {name: [job for job in jobs if job.status.phase != "ended"] for name, jobs in found.items()}
         statuses = {task.name: self._from_jobs(task, found[task.name]) for task in tasks if task.name in found}
-        listed = {_array(job.job_id) for jobs in found.values() for job in jobs}
-        gone = self._forgotten([task for task in tasks if task.name not in found], listed)
+        gone = self._forgotten([task for task in tasks if task.name not in found])
         return statuses | self._from_records(gone)
 
     def _from_jobs(self, task: Task, jobs: Sequence[Job]) -> Status:
@@ -83,11 +85,14 @@ class Watch:
         explanation = _EXPLAINED.get(status.reason.partition(",")[0])
         return replace(status, reason=f"{status.reason} ({explanation})") if explanation else status
 
-    def _forgotten(self, missing: Sequence[Task], listed: set[str]) -> list[Task]:
-        """An empty answer from squeue proves nothing, so the controller must say that it does not know the job."""
+    def _forgotten(self, missing: Sequence[Task]) -> list[Task]:
+        """An empty answer from squeue proves nothing, so the controller must say that it does not know the job.
+
+        It has said as much if it lists the rest of the job's array, or another job with its ID.
+        """
         unproven = defaultdict(list)
         for task in missing:
-            if _array(task.task_id) in listed:
+            if ";" not in task.task_id and _array(task.task_id) in self._listed:
                 self._forgotten_at.setdefault(task.name, self.clock())
             elif task.name not in self._forgotten_at:
                 unproven[self.home(task), _array(task.task_id)].append(task)

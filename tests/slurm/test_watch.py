@@ -1,0 +1,101 @@
+"""Decisions that take minutes or hours on a real cluster, on stand-ins and a clock that is turned by hand."""
+
+import os
+
+import pytest
+
+from evalshard.backends.slurm.watch import ACCOUNTING_WAIT_S
+from labs.slurm_stand_in import Scene, squeue_text
+
+
+def job(task, state, **more):
+    return {"job_id": task.task_id.partition(";")[0], "name": task.name, "state": state, **more}
+
+
+def start(task, log="evalshard: SLURM job 100\n"):
+    for name, text in {"task.log": log, "journal.jsonl": "", "heartbeat": ""}.items():
+        (task.folder / name).write_text(text)
+
+
+@pytest.fixture
+def scene(stand_in, tmp_path):
+    return Scene(tmp_path, [{"id": "a"}])
+
+
+@pytest.fixture
+def task(stand_in, scene):
+    """Sent, and with its first poll still to come."""
+    return scene.send()[0]
+
+
+def test_a_long_run_that_keeps_sending_asks_less_than_twice_a_minute(stand_in, tmp_path):
+    scene, jobs = Scene(tmp_path, [{"id": f"r{n}"} for n in range(30)]), []
+    for shard_id in scene.run.shards:
+        jobs.append(job(scene.send(shard_id)[-1], "PENDING", reason="Priority"))
+        stand_in.queue(*jobs)
+        scene.wait(60)
+    assert 30 <= len(stand_in.calls("squeue", "scontrol show job", "sacct ")) < 60
+    assert "s01 queued for over 15 min 00 s: Priority (other jobs are ahead of it)" in scene.told
+    assert not stand_in.calls("scancel")
+
+
+def test_a_completed_job_is_given_time_for_its_marker_to_show(stand_in, scene, task):
+    stand_in.queue(job(task, "COMPLETED"))
+    scene.wait(55)
+    assert scene.attempts() == 1
+    scene.wait(10)
+    assert scene.attempts() == 2
+
+
+def test_a_lost_node_that_still_works_is_not_doubled(stand_in, scene, task):
+    start(task)
+    stand_in.queue(job(task, "NODE_FAIL"))
+    for beat in range(10):
+        os.utime(task.folder / "heartbeat", (beat, beat))
+        scene.wait(30)
+    assert scene.attempts() == 1
+    scene.wait(130)
+    assert scene.attempts() >= 2
+
+
+def test_a_forgotten_job_waits_for_the_database(stand_in, scene, task):
+    start(task)
+    stand_in.script("sacct", "exit 1")
+    scene.wait(int(ACCOUNTING_WAIT_S) - 100, step=50)
+    assert not scene.run.history.rulings
+    stand_in.records(job(task, "CANCELLED by 123"))
+    scene.wait(50, step=50)
+    assert (scene.attempts(), scene.run.history.rulings["a"].detail) == (1, "CANCELLED by 123")
+
+
+def test_a_record_that_says_running_for_ever_is_not_waited_on_for_ever(stand_in, scene, task):
+    start(task)
+    stand_in.records(job(task, "RUNNING"))
+    scene.wait(int(ACCOUNTING_WAIT_S) - 100, step=50)
+    assert scene.attempts() == 1
+    scene.wait(400, step=50)
+    assert scene.attempts() == 2
+
+
+def test_another_job_with_the_same_id_is_neither_believed_nor_cancelled(stand_in, scene, task):
+    stand_in.queue({"job_id": "100", "name": "other", "state": "RUNNING"})
+    scene.dispatcher.tracker.stopping = True
+    scene.wait(5)
+    assert task.name not in scene.dispatcher.tracker.live
+    assert not stand_in.calls("scancel")
+
+
+def test_a_job_that_sbatch_sent_to_another_cluster_is_followed_and_stopped_there(stand_in, scene):
+    stand_in.answer("sbatch", "100;away\n")
+    (task,) = scene.send()
+    listing = squeue_text(job(task, "RUNNING", cluster="away"))
+    stand_in.script("squeue", f"""[ "$1" != --clusters=away ] || printf %s '{listing}'""")
+    scene.dispatcher.tracker.stopping = True
+    scene.wait(1)
+    assert stand_in.calls("scancel") == ["scancel --clusters=away 100"]
+
+
+def test_a_job_that_could_not_open_its_log_points_at_the_disk(stand_in, scene, task):
+    stand_in.queue(job(task, "FAILED", exit="53"))
+    scene.wait(1)
+    assert "is the run root on a disk that the nodes share?" in scene.told[-1]
