@@ -10,7 +10,7 @@ from statistics import NormalDist
 from evalshard.scores.cells import Cell, Key
 from evalshard.scores.settings import BUILT_IN, Table
 
-MOST_COLUMNS = 40
+FEW_COLUMNS, MOST_COLUMNS = 5, 40
 _FAMILY = "\0row"
 Labels = tuple[str, ...]
 
@@ -38,8 +38,12 @@ def lay_out(cells: Mapping[Key, Cell], table: Table, axes: Iterable[str]) -> Gri
     used = {name for own in labels for name, label in own.items() if label}
     order = [name for name in dict.fromkeys([*table.rows, *table.columns, _FAMILY, *axes, *BUILT_IN]) if name in used]
     across = [name for name in order if name in table.columns or (name == "metric" and name not in table.rows)]
-    if len({_pick(own, across) for own in labels}) > MOST_COLUMNS:
-        across = []
+    width = len({_pick(own, across) for own in labels})
+    if width > FEW_COLUMNS:
+        # Rows with metrics of their own would make a table that is mostly gaps.
+        height = len({_pick(own, [name for name in order if name not in across]) for own in labels})
+        if width > MOST_COLUMNS or (not table.columns and 2 * len(cells) < width * height):
+            across = []
     down = [name for name in order if name not in across]
     lines: dict[Labels, int] = {}
     columns: dict[Labels, int] = {}

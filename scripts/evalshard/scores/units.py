@@ -35,7 +35,12 @@ def units(rows: Iterable[Row], table: Table) -> dict[str, Unit]:
             for row in members:
                 found[row.id] = unit
         else:
-            found |= {row_id: Unit(axes, family) for row_id, family in _families(members, summed).items()}
+            families = _families(members, summed)
+            # Rows without any summed axis stand alone, and do not make the others doubt their axes.
+            others = [row for row in members if any(values(row, summed))]
+            if len({families[row.id] for row in others}) > 1 and _one_family(others, summed):
+                families |= {row.id: "" for row in others}
+            found |= {row_id: Unit(axes, family) for row_id, family in families.items()}
     return found
 
 

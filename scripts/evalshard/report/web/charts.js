@@ -71,7 +71,7 @@ function scoreChart(root, points) {
       y: { dir: -1, range: () => [-0.5, Math.max(1, points.length) - 0.5] },
     },
     axes: [
-      axis({ size: 28, space: 80, values: (_, splits) => splits.map(brief) }),
+      axis({ size: 28, space: 80, values: (_, splits) => splits.map((split) => brief(split, 6)) }),
       axis({
         size: Math.max(GUTTER, 16 + 6.8 * Math.max(0, ...labels.map((label) => label.length))),
         splits: () => labels.map((_, index) => index),
@@ -167,7 +167,8 @@ function timelineChart(root, bars, end) {
         // Thousands of short rows can fall on one pixel.
         if (length < 1 && reached.get(bar.lane) === Math.floor(x)) continue;
         reached.set(bar.lane, Math.floor(x));
-        context[method](length < 1 ? Math.floor(x) : x, top + (bar.lane + 0.1) * pitch, length > 4 ? length - 1 : Math.max(1, length), thickness);
+        const drawn = length > 4 ? length - 1 : Math.max(1, length);
+        context[method](length < 1 ? Math.floor(x) : x, top + (bar.lane + 0.1) * pitch, drawn, thickness);
       }
     };
     for (const kind of ["queue", "passed", "retried", "failed"]) {

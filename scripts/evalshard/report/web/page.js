@@ -70,6 +70,7 @@ function showRows({ id, start, length, axes, ...coded }) {
   });
   const link = (index, name) => element("a", { href: `rows/${encodeURIComponent(id[index])}/${name}.log` }, name);
   const logs = (index) => element("td", {}, ...(task(index) ? [link(index, "stdout"), link(index, "stderr")] : []));
+  const noteCell = (index) => element("td", { className: "note" }, note(index));
   const columns = [
     { name: "Row", value: (index) => id[index] },
     { name: "Outcome", value: state, cell: (index) => element("td", { className: state(index) }, state(index)) },
@@ -78,7 +79,7 @@ function showRows({ id, start, length, axes, ...coded }) {
     { name: "Attempt", value: (index) => task(index)?.[1] ?? null },
     time("Start", start),
     time("Time", length),
-    ...(coded.note.values.some(Boolean) ? [{ name: "Note", value: note }] : []),
+    ...(coded.note.values.some(Boolean) ? [{ name: "Note", value: note, cell: noteCell }] : []),
     { name: "Logs", value: () => "", cell: logs },
   ];
   listing(document.querySelector("#rows .listing"), id.length, columns, 25);

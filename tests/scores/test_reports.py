@@ -1,0 +1,178 @@
+"""What real runs leave, and what the commands make of it."""
+
+import csv
+import json
+import re
+import shutil
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from msgspec.structs import replace
+
+import evalshard
+from evalshard import report
+from evalshard.collect import check
+from evalshard.report.causes import causes
+from evalshard.report.timeline import timeline
+from evalshard.run import Run
+from evalshard.scores import read
+from project import validate
+from scores.made import command, leaves
+
+
+def sheet(project):
+    with (project.root / "scores.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_exit_0_is_not_success(mixed):
+    details = {
+        "m-b-3": "no file matches `s.json`",
+        "empty": "is empty",
+        "torn": "cannot be read",
+        "linked": "no file matches",
+        "cancelled": "`cancelled`",
+    }
+    for row_id, detail in details.items():
+        result = mixed.result(row_id)
+        assert (result["exit_code"], result["outcome"], result["failure_class"]) == (0, "failed", "harness")
+        assert detail in result["detail"]
+    assert mixed.result("suite")["failure_class"] == "agent_behavior"
+    assert not {line["row_id"] for line in sheet(mixed)} & details.keys()
+
+
+def test_the_sheet_has_each_score_as_its_harness_gave_it(mixed):
+    lines = {(line["row_id"], line["metric"]): list(line.values()) for line in sheet(mixed)}
+    assert list(sheet(mixed)[0]) == ["row_id", "task", "metric", "value", "stderr", "n", "model", "seed", "text", "k"]
+    assert lines["undeclared", "acc,none"] == ["undeclared", "arc", "acc,none", "0.5", "", "10", "", "", "", ""]
+    assert lines["m-a-2", "acc"][3:8] == ["0.2", "", "", "a", "2"]
+    assert [lines[key][3] for key in (("suite", "pass_rate"), ("odd", "loss"), ("odd", "ppl"))] == ["0.5", "nan", "inf"]
+
+
+def test_text_stays_text(mixed, hostile):
+    lines = [line for line in sheet(mixed) if line["text"]]
+    assert {line["text"] for line in lines} == {f"'{hostile[0]}", *hostile[1:]}
+    assert {(line["metric"], line["value"]) for line in lines} == {(hostile[1], "-1.0"), ("'@sum", "2.0")}
+    prose = re.sub(r"(?s)```text.*?```", "", (mixed.root / "eval_harness.md").read_text())
+    assert r"\[a\](javascript:b) \| \*c\*" in prose and not re.search(r"(?<!\\)<", prose)
+    page = (mixed.root / "report.html").read_text()
+    assert "<img" not in page and "<b>bad" not in page
+
+
+def test_json_stays_valid_with_nan_and_infinity(mixed):
+    page = re.search(r'type="application/json">(.*?)</script>', (mixed.root / "report.html").read_text())[1]
+    comparison = command("compare", mixed.root, mixed.root, "--json")[1]
+    for text in (page, (mixed.root / "eval_harness.json").read_text(), comparison):
+        assert json.loads(text, parse_constant=pytest.fail)
+    validate(json.loads(comparison), "comparison")
+
+
+def test_the_table_says_what_each_cell_lacks(mixed):
+    text = (mixed.root / "eval_harness.md").read_text()
+    for cell in ("0.2 ± 0.248 (3/3 rows)", "(2/3 rows; incomplete)", "only 3 of 4 samples", "includes 1 failed row"):
+        assert cell in text
+
+
+def test_failures_are_grouped_by_their_first_real_traceback(mixed):
+    found = {cause.error: cause.row_ids for cause in causes(check(Run.open(mixed.root))) if cause.error}
+    assert found == {
+        "ValueError: <b>bad</b> shape 1": ["crash-1", "crash-2"],
+        "KeyError: '<b>bad</b> shape 3'": ["crash-3"],
+    }
+
+
+def test_the_timeline_knows_the_critical_path_the_lost_try_and_the_bound(mixed):
+    collected = check(Run.open(mixed.root))
+    times, proof = timeline(collected), collected.collection.parallel
+    lengths = {row_id: end - start for row_id, (start, end) in times.rows.items()}
+    chains = [["first", row_id] if row_id.startswith("m-") else [row_id] for row_id in lengths]
+    assert times.critical == max(chains, key=lambda chain: sum(map(lengths.get, chain)))
+    assert times.best_s == pytest.approx(max(proof.summed_s / 2, sum(map(lengths.get, times.critical))), abs=1e-4)
+    (lost,) = times.lost
+    assert (lost.name, lost.attempt.number) == ("killed", 1)
+    assert (times.cpu_s, times.gpu_s) == pytest.approx((proof.summed_s + lost.end - lost.start, 0), abs=1e-4)
+
+
+def test_reports_are_the_same_bytes_again_and_elsewhere(mixed, tmp_path):
+    moved = shutil.copytree(mixed.root, tmp_path / "elsewhere", symlinks=True)
+    again = {path.name: data for path, data in report.render(check(Run.open(moved))).items()}
+    assert {"report.html", "scores.csv"} < again.keys()
+    assert again == {name: (mixed.root / name).read_bytes() for name in again}
+
+
+@pytest.mark.parametrize("stage", ["smoke", "pilot", "formal"])
+def test_a_smoke_or_a_pilot_is_marked(mixed, stage):
+    collected = check(Run.open(mixed.root))
+    collected.run.use(replace(collected.run.plan, stage=stage))
+    marked = {path.name for path, data in report.render(collected).items() if b"Engineering check" in data}
+    assert marked == (set() if stage == "formal" else {"report.html", "eval_harness.md"})
+
+
+def test_load_gives_the_same_rows_and_scores(mixed):
+    frames = evalshard.load(mixed.root)
+    outcomes = {row["row_id"]: row["outcome"] for row in mixed.read("eval_harness.json")["rows"]}
+    assert dict(zip(frames.rows.row_id, frames.rows.outcome, strict=True)) == outcomes
+    assert list(frames.scores) == list(sheet(mixed)[0])
+    assert list(map(str, frames.scores.value)) == [line["value"] for line in sheet(mixed)]
+    cell = frames.table[frames.table.model == "b"].iloc[0]
+    assert (cell.value, cell.rows, cell.expected, cell.complete) == (pytest.approx(0.15), 2, 3, False)
+
+
+def test_changed_evidence_is_neither_compared_nor_loaded_in_silence(mixed, tmp_path):
+    moved = shutil.copytree(mixed.root, tmp_path / "copy", symlinks=True)
+    next(moved.glob("ops/attempts/*/rows/m-a-1/s.json")).write_text('{"acc": 1}')
+    code, said = command("compare", mixed.root, moved)
+    assert code == 2 and "rejected" in said
+    with pytest.warns(UserWarning, match="rejected"):
+        assert "m-a-1" not in set(evalshard.load(moved).scores.row_id)
+
+
+def test_junit_has_a_case_for_each_row(mixed, tmp_path):
+    out = tmp_path / "out/junit.xml"
+    assert command("export", mixed.root, "--to", "junit", "--out", out)[0] == 0
+    first = out.read_bytes()
+    assert command("export", mixed.root, "--to", "junit", "--out", out)[0] == 0 and out.read_bytes() == first
+    suite = ElementTree.parse(out).find("testsuite")
+    endings = {case.get("name"): [each.tag for each in case][-1:] for case in suite.iter("testcase")}
+    assert list(endings) == [row["row_id"] for row in mixed.read("eval_harness.json")["rows"]]
+    assert [endings[name] for name in ("first", "suite", "empty", "after")] == [[], ["failure"], ["error"], ["skipped"]]
+    counted = {each.metric: each.value for each in read(out)}
+    stated = [int(suite.get(key)) for key in ("failures", "errors", "skipped")]
+    assert stated == [counted["failed"], counted["errors"], counted["skipped"]] == [4, 5, 1]
+    assert command("export", mixed.root, "--to", "junit", "--out", mixed.root / "report.html")[0] == 2
+
+
+def test_a_changed_table_takes_effect_and_two_runs_compare(project):
+    def rows(tenths, other, ending):
+        values = '{"acc": 0.T{seed}, "latency_s": 0.{seed}}'.replace("T", tenths)
+        seeds = leaves("e-{seed}", {"s.json": values}, matrix={"seed": [1, 2, 3]}, provider="acme")
+        more = {"id": other, "command": "true"}, {"id": "flips", "command": ending, "optional": True}
+        project.manifest(seeds, *more, providers={"acme": {"targets": ["local"]}})
+
+    rows("8", "dropped", "true")
+    project.run()
+    assert "0.82 (1/1 rows)" in (project.root / "eval_harness.md").read_text()
+    project.run(table="{repeats: seed}")
+    assert "0.82 ± 0.0248 (3/3 rows)" in (project.root / "eval_harness.md").read_text()
+    assert len(project.receipts("submit_pending")) == len(project.read("ops/plan.json")["shards"])
+
+    rows("5", "added", "false")
+    project.run(run_root="runs/new")
+    runs = project.root, project.path / "runs/new"
+    done = project.cli("compare", *runs, "--threshold", "acc=0.1", code=1).stdout
+    assert re.search(r"acc +0.82 +0.52 +-0.3 .* paired by seed \(3\) +FAILS: worse", done)
+    for words in ("provider concurrency", "flips (passed -> failed)", "OLD: dropped", "NEW: added", "Manifest differs"):
+        assert words in done
+    assert command("compare", *runs)[0] == command("compare", *runs, "--threshold", "acc=0.4")[0] == 0
+    assert command("compare", *runs, "--metrics", "latency_s")[0] == 2
+    assert "did you mean `acc`" in command("compare", *runs, "--metrics", "ac")[1]
+    assert r"| e-\* acc | 0.82 | 0.52 |" in command("compare", *runs, "--markdown")[1]
+    assert "published run" in project.cli("compare", "nothing", runs[1], code=2).stdout
+
+
+def test_reading_scores_loads_nothing_heavy():
+    code = "import sys, evalshard.scores, evalshard.report, evalshard.cli.compare; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"pandas", "numpy", "scipy", "mlflow"} & set(loaded)
