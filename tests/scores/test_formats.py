@@ -168,6 +168,12 @@ def test_plain_numbers(put, encoding):
     assert math.isnan(loss.value)
 
 
+@pytest.mark.parametrize("document", [{"acc": None, "acc_stderr": 0.1}, {"acc": "N/A"}, {"acc": "NaN"}])
+def test_a_score_that_was_not_computed_does_not_vanish(put, document):
+    acc, _ = read(put(document | {"loss": 1}))
+    assert acc.metric == "acc" and math.isnan(acc.value)
+
+
 def test_settings_are_not_taken_for_scores(put, tmp_path):
     put({"model": "x", "lr": 0.1}, "config.json")
     put("not json", "notes.json")

@@ -1,6 +1,7 @@
 """Lays cells out in lines and columns, and says each in words."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -56,7 +57,8 @@ def lay_out(cells: Mapping[Key, Cell], table: Table, axes: Iterable[str]) -> Gri
         )
         for (key, cell), own in zip(cells.items(), labels, strict=True)
     ]
-    return Grid([name.lstrip("\0") for name in down], across, [*lines], [*columns], placed, _caption(table))
+    headed = [tuple(map(_headed, across, column)) for column in columns]
+    return Grid([name.lstrip("\0") for name in down], across, [*lines], headed, placed, _caption(table))
 
 
 def _labels(key: Key) -> dict[str, str]:
@@ -70,6 +72,11 @@ def _labels(key: Key) -> dict[str, str]:
 
 def _pick(labels: dict[str, str], names: list[str]) -> Labels:
     return tuple([labels.get(name, "") for name in names])
+
+
+def _headed(axis: str, label: str) -> str:
+    """`5` or `true` says nothing without its axis."""
+    return f"{axis}={label}" if re.fullmatch(r"[-+.\de]+|true|false", label, re.I) else label
 
 
 def title(column: Labels) -> str:

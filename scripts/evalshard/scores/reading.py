@@ -75,7 +75,8 @@ def _read(folder: str, chosen: list[str], names: Collection[str], *, declared: b
     lenient = declared and not any(each.model for each in readings.values())
     scored = {name: each for name, each in readings.items() if each.scores and (lenient or not each.loose)}
     if declared and not scored:
-        what = "no scores" if readings else "none of the known formats"
+        what = "no scores" if readings else "none of the known formats (a JSON object, JUnit XML or an .eval archive)"
+        what += "; a number in quotes is text" * any(each.loose for each in readings.values())
         raise Unreadable(f"{some(chosen)} {'holds' if len(chosen) == 1 else 'hold'} {what}")
     return [_printable(score) for score in _joined(scored)]
 

@@ -5,6 +5,8 @@ const data = JSON.parse(document.getElementById("data").textContent);
 // Without `at`, there is either one value for all or one for each.
 const decoded = ({ values, at }) => (index) => values[at ? at[index] : values.length > 1 ? index : 0];
 
+const headed = (axis, label) => (/^([-+.\de]+|true|false)$/i.test(label) ? `${axis}=${label}` : label);
+
 function showScores({ down, lines, columns, line, value, ...coded }) {
   const [column, metric, half, about] = [coded.column, coded.metric, coded.half, coded.about].map(decoded);
   const cells = new Map(line.map((own, cell) => [own * columns.length + column(cell), cell]));
@@ -43,7 +45,7 @@ function showScores({ down, lines, columns, line, value, ...coded }) {
         const cell = at(index);
         if (cell === undefined || ![choice.value, ""].includes(metric(cell))) return [];
         const across = ` · ${name}`.replace(` · ${metric(cell)}`, "").slice(3);
-        const label = [...labels.map((each) => each.value(index)), across].filter(Boolean).join(" · ") || name;
+        const label = [...labels.map((each) => headed(each.name, each.value(index))), across].filter(Boolean).join(" · ") || name;
         const words = `${label}\n${figure(cell)}${interval(cell)}\n${basis(cell)} ${about(cell)[4]}`;
         return [{ label, words, series, value: value[cell], half: half(cell), complete: about(cell)[3] }];
       }),

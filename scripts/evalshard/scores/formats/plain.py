@@ -5,6 +5,7 @@ from typing import Any
 from evalshard.scores.model import Reading, Score, Source, count_of, error_of, is_number, value_of
 
 _COUNTS = ("n", "n_samples", "num_samples")
+_UNMEASURED = ("n/a", "nan", "inf", "-inf", "infinity", "-infinity")
 _PLANNED = "n_planned"
 
 
@@ -24,7 +25,7 @@ def _gather(values: dict[str, Any], task: str, scores: list[Score]) -> bool:
     for key, value in values.items():
         if key in (counter, _PLANNED) or (key.endswith("_stderr") and key.removesuffix("_stderr") in values):
             continue
-        if is_number(value):
+        if is_number(value) or f"{key}_stderr" in values or (isinstance(value, str) and value.lower() in _UNMEASURED):
             stderr = error_of(values[f"{key}_stderr"]) if f"{key}_stderr" in values else None
             scores.append(Score(task=task, metric=key, value=value_of(value), stderr=stderr, n=n, planned=planned))
         elif isinstance(value, dict):

@@ -12,7 +12,7 @@ def read(source: Source) -> Reading | None:
     if document.get("schema") != SCHEMA:
         return None
     totals, task = document["aggregate"], str((document.get("suite") or {}).get("suite_id", ""))
-    graded = totals["passed"] + totals["failed"]
+    graded = int(totals["passed"]) + int(totals["failed"])
     # With every trial blocked the bundle says 0, although nothing was measured.
     if not graded:
         return Reading(scores=[])
