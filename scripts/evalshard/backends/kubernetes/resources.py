@@ -170,9 +170,10 @@ class Builder:
             # It runs before the rows, so it can have their share of the node for nothing.
             share = {"resources": container["resources"]}
             pod["initContainers"] = [self._assistant("fetch", cargo.argv(pool.python, fetch), image) | share]
-            pod["containers"].append(
-                self._assistant("rescue", cargo.argv(pool.python, replace(order, run=False)), image)
-            )
+            # Each container adds to a pod's start, so this one comes only with much to lose or a limit to hit.
+            if len(task.spec.rows) > 1 or size.mem_mb or pool.mem_mb:
+                rescue = cargo.argv(pool.python, replace(order, run=False))
+                pod["containers"].append(self._assistant("rescue", rescue, image))
             keys += [INPUT_URLS, OUTPUT_URL]
         secret_body = _part_of(job, "Secret") | {"data": dict.fromkeys(keys, "")}
         return [job, *services(job), *([secret_body] if keys else [])]
