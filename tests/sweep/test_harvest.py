@@ -26,7 +26,7 @@ def lines(sheet):
 def test_scores_changes_and_drops_and_a_second_run_changes_nothing(slurm, sweep, sheet):
     jobs = [finish(slurm, 0.45), finish(slurm, 0.48), finish(slurm, 0.6), finish(slurm, 0.4, "N/A")]
     jobs += [finish(slurm, 0.6, metric="perplexity"), finish(slurm, 0.1, state="RUNNING")]
-    sheet.write_text("job_id,result_path,earlier_score\n" + "".join(f"{job},{job},0.5\n" for job in jobs))
+    sheet.write_text("job_id,result_path,earlier_score\n" + "".join(f"{job}.0,{job},0.5\n" for job in jobs))
     found = sweep("--harvest", sheet)
     assert [(line["score"], line["change"], line["flag"]) for line in lines(sheet)] == [
         ("0.45", "-0.05", "drop beyond one standard error"),

@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import time
 
 import pytest
+import yaml
 
-from evalshard.sweep import probe
-from project import validate
+from evalshard.sweep import hosts, probe
+from evalshard.sweep.settings import load_settings
+from project import REPOSITORY, validate
 from sweep.standin import log_of
 from sweep.trainer import SCENARIOS
 
@@ -52,7 +55,7 @@ def test_an_ended_job_is_listed_once_and_again_on_request(slurm, sweep):
     assert sweep("--since", "1h").job(job_id)["exception"] == "ValueError: bad shape 1"
 
 
-@pytest.mark.parametrize(("command", "fault"), [("squeue", FAILS), ("sacct", FAILS), ("squeue", "exec sleep 60")])
+@pytest.mark.parametrize(("command", "fault"), [("squeue", FAILS), ("sacct", FAILS), ("squeue", "exec sleep 5")])
 def test_no_answer_is_unknown_and_keeps_the_window(slurm, sweep, command, fault):
     job_id = slurm.add("sft__a", log="sft")
     sweep()
@@ -241,9 +244,18 @@ def test_disks_and_checkouts(project, sweep):
     assert [finding["flag"] for finding in found["attention"]] == ["disk", "disk", "checkout", "checkout"]
 
 
+def test_a_log_that_there_was_no_time_for_is_read_by_the_next_sweep(slurm, sweep, monkeypatch):
+    job_id = slurm.add("sft__a", "FAILED", CRASH.format(1))
+    with monkeypatch.context() as patch:
+        patch.setattr(hosts, "ask", lambda settings, cluster, host, questions, timeout_s: [None] * len(questions))
+        assert sweep().job(job_id)["flags"] == ["log_unread", "failed"]
+    assert sweep().job(job_id)["exception"] == "ValueError: bad shape 1"
+    assert sweep()["jobs"] == []
+
+
 def test_a_check_that_hangs_spoils_nothing_else(slurm, sweep):
     job_id = slurm.add("sft__a", log="sft")
-    sweep.configure(main={"timeout_s": 5, "disks": [{"path": str(slurm.work), "quota": "sleep 60"}]})
+    sweep.configure(main={"timeout_s": 10, "disks": [{"path": str(slurm.work), "quota": "sleep 15"}]})
     found = sweep()
     assert "no answer in time" in found["clusters"]["main"]["disks"][0]["error"]
     assert found.job(job_id)["signals"]["loss"] == 1.25
@@ -257,6 +269,13 @@ def test_names_and_logs_stay_text(slurm, sweep):
     markdown = sweep.run("--markdown", "--since", "1h")[1]
     assert "sft\\_\\_\\\\x1b\\[2J\\|\\<b\\>\\[red\\] Nothing" in markdown and "````text" in markdown
     assert sweep("--since", "1h").job(job_id)["name"] == name
+
+
+def test_the_examples_in_the_docs_load_and_fit_the_schema(sweep):
+    for example in re.findall("```yaml\n(.*?)```", (REPOSITORY / "docs/sweep.md").read_text(), re.S):
+        sweep.configure(**yaml.safe_load(example))
+        validate(yaml.safe_load(sweep.file.read_text()), "clusters")
+        assert yaml.safe_load(example)["types"].keys() <= load_settings(sweep.file).types.keys()
 
 
 def test_types_can_be_changed_and_added(slurm, sweep):

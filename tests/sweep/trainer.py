@@ -9,6 +9,8 @@ import time
 
 from tqdm import tqdm
 
+# Its monitor is a daemon thread, and ending one needs libgcc_s, which a bare image may lack.
+tqdm.monitor_interval = 0
 NAN = float("nan")
 
 

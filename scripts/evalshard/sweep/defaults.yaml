@@ -1,14 +1,15 @@
 # The job types and tags that a sweep starts from. The same keys in a clusters file are laid over these: mappings are
 # merged and lists are replaced. docs/sweep.md explains each key.
 types:
+  # A Kubernetes name cannot hold `_`, hence the second spellings.
   rl:
     title: RL
-    names: ["rl__*"]
+    names: ["rl__*", "rl--*"]
     silence_s: 3600
     counts: step
     progress: &steps
       # The Trainer's bar has no title. The evaluation bar below it ends by moving the cursor up.
-      - '(?:^|\r)(?:Train[^:\r\n]*: )? *\d+%\|[^|\n]*\| (\d+)/(\d+) \[[^\]\n]*\](?! *\x1b\[A)'
+      - '[\r\n](?:Train[^:\r\n]*: )? *\d+%\|[^|\n]*\| (\d+)/(\d+) \[[^\]\n]*\](?! *\x1b\[A)'
       - '[Ss]tep:? ?(\d+)(?: ?/ ?| of )(\d+)'
     signals:
       reward: {keys: [reward, critic/rewards/mean, reward/avg_raw_reward, objective/scores, mean_reward]}
@@ -29,7 +30,7 @@ types:
           reward: {equals: 0}
   sft:
     title: SFT
-    names: ["sft__*"]
+    names: ["sft__*", "sft--*"]
     silence_s: 1800
     counts: step
     progress: *steps
@@ -49,7 +50,7 @@ types:
           loss: {rises_by: 1, least_change: 0.2}
   datagen:
     title: Datagen
-    names: ["datagen__*"]
+    names: ["datagen__*", "datagen--*"]
     silence_s: 3600
     counts: chunks
     progress:

@@ -26,8 +26,7 @@ from evalshard.sweep.sources.base import Query, Source
 # Accounting learns of an end late, and clocks differ. What was already reported is not reported again.
 OVERLAP_S = 600
 LOGS_AT_ONCE = 8
-# A job with one of these is listed again by the next sweep.
-OPEN_FLAGS = ("next_step", "log_unread")
+PUT_OFF = "its turn did not come, within the time limit or `most_logs`"
 
 
 class Wanted(NamedTuple):
@@ -51,6 +50,11 @@ class Gathered:
     repeated: set[str] = field(default_factory=set)
     # For the tracker: the probe's answer for a job ID and a result path.
     results: dict[tuple[str, str], Answer | None] = field(default_factory=dict)
+
+
+def open_flags(job: Job) -> list[str]:
+    """A job with any of these is listed again by the next sweep."""
+    return ["next_step"] * ("next_step" in job.details) + ["log_unread"] * (job.details.get("log_unread") == PUT_OFF)
 
 
 def fill(template: str, job: Job, quote: Callable[[str], str] = str) -> str:
@@ -152,7 +156,7 @@ class Gatherer:
             job.cluster, job.type, job.ours = self.name, self._type(job), bool(ours.NAME.match(job.name))
 
     def _carry(self, job: Job, found: Gathered) -> None:
-        still_open = [flag for flag in OPEN_FLAGS if flag in job.details]
+        still_open = open_flags(job)
         if not still_open and job.ended_unix < self.relist_unix:
             found.earlier.append(job)
             return
@@ -196,7 +200,7 @@ class Gatherer:
             thread.join(until.left_s)
         settled = dict(answers)
         for job in with_pods:
-            _take_log(job, settled.get(job.job_id, {"error": "past `most_logs`, or the time limit"}))
+            _take_log(job, settled.get(job.job_id))
         return [job for job in jobs if not job.pod or "log_unread" in job.details]
 
     def _prepare(self, found: Gathered, unread: Sequence[Job]) -> None:
@@ -258,7 +262,7 @@ def _place(pattern: str, job: Job) -> list[str]:
 
 def _take_log(job: Job, answer: Answer | None) -> None:
     if answer is None or "error" in answer:
-        job.flag("log_unread", answer["error"] if answer else "no answer in time")
+        job.flag("log_unread", answer["error"] if answer else PUT_OFF)
     elif answer:
         job.unflag("log_unread")
         job.log, job.read_unix = answer.get("path", ""), time.time()
@@ -273,7 +277,7 @@ def _take_log(job: Job, answer: Answer | None) -> None:
 
 def _take_score(job: Job, answer: Answer | None) -> None:
     if answer is None:
-        job.flag("log_unread", "its results gave no answer in time")
+        job.flag("log_unread", PUT_OFF)
         return
     try:
         score = results.scores_in(answer)[0]

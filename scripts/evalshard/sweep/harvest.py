@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,8 @@ class Tracker:
         self._changes: dict[int, dict[str, str]] = {}
         for line in self._lines:
             where = f"{path}: line {line.number}"
+            # pandas writes a column of IDs that has a gap as 4821.0.
+            line.cells["job_id"] = re.sub(r"^(\d+)\.0+$", r"\1", line["job_id"])
             if not line["result_path"]:
                 raise Refusal(f"{where}: job {line['job_id']} has no `result_path`")
             if line["cluster"] and line["cluster"] not in clusters:

@@ -44,7 +44,7 @@ class Reader:
 
     def read(self, texts: list[str], whole: bool) -> dict[str, Any]:
         """`texts` are the ends of a job's streams, and `whole` says that nothing came before them."""
-        text = "\n".join(texts)
+        text = "\n".join(["", *texts])
         signals: dict[str, Any] = self._done(text)
         series = {name: _series(patterns, text) for name, patterns in self._signals.items()}
         exceptions = self._exceptions(text) if self.kind["exceptions"] else None

@@ -8,10 +8,12 @@ from __future__ import annotations
 import base64
 import fnmatch
 import functools
+import itertools
 import json
 import os
 import stat
 import subprocess
+import sys
 import threading
 import time
 from typing import Any
@@ -21,6 +23,7 @@ from evalshard.sweep.logtext import Reader
 MARK = "\n@@evalshard-probe@@"
 # The end of a log is read, and once more further back if that held too few logged steps.
 TAIL_BYTES, FURTHER_BYTES, ENOUGH_POINTS = 32 << 10, 512 << 10, 10
+MOST_READ_FURTHER = 100
 MOST_RESULT_FILES, MOST_RESULT_BYTES = 500, 64 << 20
 MOST_OUTPUT = 200_000
 THREADS = 8
@@ -32,6 +35,7 @@ class Probe:
     def __init__(self, request: dict[str, Any]) -> None:
         self._readers = {name: Reader(kind) for name, kind in request["types"].items()}
         self._deadline = time.monotonic() + request["timeout_s"]
+        self._further = itertools.repeat(True, MOST_READ_FURTHER)
 
     def log(self, kind: str, places: list[list[str]], failed: bool) -> dict[str, Any]:
         """The first of `places` that has a file is the log. A place is a path, or a folder and a glob for a name."""
@@ -44,10 +48,10 @@ class Probe:
         stats, reader = [os.stat(path) for path in paths], self._readers[kind]
         largest = max(each.st_size for each in stats)
         answer: dict[str, Any] = {}
-        for limit in (TAIL_BYTES, FURTHER_BYTES) if reader.kind["signals"] or reader.kind["progress"] else ():
-            answer = reader.read([part(path, -limit) for path in paths], largest <= limit)
-            if largest <= limit or answer["points"] >= ENOUGH_POINTS or not reader.kind["rules"]:
-                break
+        if reader.kind["signals"] or reader.kind["progress"] or reader.kind["exceptions"]:
+            answer = reader.read([part(path, -TAIL_BYTES) for path in paths], largest <= TAIL_BYTES)
+            if largest > TAIL_BYTES and answer["points"] < ENOUGH_POINTS and next(self._further, False):
+                answer = reader.read([part(path, -FURTHER_BYTES) for path in paths], largest <= FURTHER_BYTES)
         if failed:
             # The first traceback may be far from the end, behind those of the other ranks.
             parts = [[part(path, -FURTHER_BYTES)] for path in paths]
@@ -181,5 +185,7 @@ def main(request: dict[str, Any]) -> None:
         thread.start()
     for thread in threads:
         thread.join(max(0, probe._deadline - time.monotonic()))
-    print(MARK + json.dumps(list(answers)), flush=True)
+    # A file's name need not be UTF-8.
+    sys.stdout.buffer.write(f"{MARK}{json.dumps(list(answers), ensure_ascii=False)}\n".encode(errors="replace"))
+    sys.stdout.buffer.flush()
     os._exit(0)

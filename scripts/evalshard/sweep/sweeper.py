@@ -15,7 +15,7 @@ from evalshard import files
 from evalshard.errors import Refusal
 from evalshard.sweep import output
 from evalshard.sweep.conclude import conclude
-from evalshard.sweep.gather import OPEN_FLAGS, Gathered, Gatherer
+from evalshard.sweep.gather import Gathered, Gatherer, open_flags
 from evalshard.sweep.harvest import Tracker
 from evalshard.sweep.hosts import Deadline
 from evalshard.sweep.judge import judge
@@ -125,6 +125,6 @@ def _worth_keeping(found: Gathered, now: float) -> list[Job]:
     kept = []
     for job in found.jobs + found.earlier:
         ended_unix = job.ended_unix or now
-        if not job.ended or now - ended_unix < REMEMBER_S or any(flag in job.details for flag in OPEN_FLAGS):
+        if not job.ended or now - ended_unix < REMEMBER_S or open_flags(job):
             kept.append(msgspec.structs.replace(job, traceback="", ended_unix=ended_unix if job.ended else 0))
     return kept

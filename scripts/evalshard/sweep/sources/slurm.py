@@ -1,5 +1,6 @@
 """A SLURM cluster's jobs, in at most four queries for each login host that is tried."""
 
+import os
 import re
 import time
 from collections.abc import Sequence
@@ -56,14 +57,15 @@ class SlurmSource(Source[Slurm]):
 
     def _list(self, host: str, query: Query, deadline: Deadline) -> tuple[Listing, bool]:
         """The jobs, and whether accounting was heard."""
-        user = self.cluster.user
+        # For root, sacct would otherwise give everyone's jobs, and squeue only root's.
+        user = self.cluster.user or ("root" if not host and os.getuid() == 0 else "")
         queue = self._connect(host, deadline).queue(user)
         try:
             recorded = self._connect(host, deadline).accounting(since_s=time.time() - query.since_unix, user=user)
             # A window leaves out a job that was cancelled before it could start.
             absent = set(query.job_ids).difference(job.job_id for job in queue + recorded)
             if wanted := sorted(filter(_PLAIN_ID.fullmatch, absent))[:MOST_IDS]:
-                recorded += self._connect(host, deadline).accounting(job_ids=wanted, user=user)
+                recorded += self._connect(host, deadline).accounting(job_ids=wanted)
         except queries.NoAccounting:
             detail = "no accounting, so a job that began and ended between two sweeps is not seen"
             return Listing(jobs=list(map(_job, queue)), detail=detail), False
