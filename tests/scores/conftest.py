@@ -44,9 +44,11 @@ def mixed(tmp_path_factory):
         leaves("h-{text}", {"s.json": json.dumps({HOSTILE[1]: -1, "@sum": 2})}, matrix={"text": HOSTILE}),
         {"id": "crash-{k}", "matrix": {"k": [1, 2, 3]}, "command": [sys.executable, "-c", CRASH, "{k}"]},
         {"id": "killed", "shell": f"[ -e '{once}' ] || {{ touch '{once}'; sleep 0.1; kill -9 $$; }}", "scene": "own"},
+        {"id": "on-gpus", "command": "sleep 0.05", "resources": {"gpus": 2}},
         {"id": "after", "command": "true", "depends_on": ["empty"], "optional": True},
         table={"rows": ["model"], "repeats": ["seed"]},
     )
-    project.site(local={"backend": "local", "provides": ["*"], "cpus": 2})
+    local = {"backend": "local", "provides": ["*"], "cpus": 2}
+    project.site(local=local | {"gpus": 0}, cards=local | {"gpus": 2})
     project.run(code=1)
     return project

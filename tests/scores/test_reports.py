@@ -14,10 +14,13 @@ from msgspec.structs import replace
 import evalshard
 from evalshard import report
 from evalshard.collect import check
+from evalshard.gates import catalog
+from evalshard.gates.settings import project_gates
 from evalshard.report.causes import causes
 from evalshard.report.timeline import timeline
 from evalshard.run import Run
 from evalshard.scores import read
+from evalshard.worker.evidence import file_sha256
 from project import validate
 from scores.made import command, leaves
 
@@ -92,7 +95,9 @@ def test_the_timeline_knows_the_critical_path_the_lost_try_and_the_bound(mixed):
     assert times.best_s == pytest.approx(max(proof.summed_s / 2, sum(map(lengths.get, times.critical))), abs=1e-4)
     (lost,) = times.lost
     assert (lost.name, lost.attempt.number) == ("killed", 1)
-    assert (times.cpu_s, times.gpu_s) == pytest.approx((proof.summed_s + lost.end - lost.start, 0), abs=1e-4)
+    assert (times.cpu_s, times.gpu_s) == pytest.approx(
+        (proof.summed_s + lost.end - lost.start, 2 * lengths["on-gpus"]), abs=1e-4
+    )
 
 
 def test_reports_are_the_same_bytes_again_and_elsewhere(mixed, tmp_path):
@@ -142,6 +147,26 @@ def test_junit_has_a_case_for_each_row(mixed, tmp_path):
     stated = [int(suite.get(key)) for key in ("failures", "errors", "skipped")]
     assert stated == [counted["failed"], counted["errors"], counted["skipped"]] == [4, 5, 1]
     assert command("export", mixed.root, "--to", "junit", "--out", mixed.root / "report.html")[0] == 2
+
+
+def test_a_published_run_is_compared_by_its_name(mixed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = tmp_path / project_gates().results
+    root = shutil.copytree(mixed.root, folder / "kept", symlinks=True)
+    assert command("export", root, "--to", "junit")[0] == 0 and (root / "junit.xml").exists()
+    unused = dict.fromkeys(("run_id", "run_uid", "code_commit", "verdict", "published_at", "published_by"), "")
+    digest = file_sha256(root / "ops/task-receipts.jsonl")
+    known = {
+        "id": "base-1",
+        "name": "base",
+        "kind": "run",
+        "path": "kept",
+        "sha256": digest,
+        "complete_baseline": False,
+    }
+    catalog.add(folder, catalog.Entry(**known, **unused, complete_baseline=False))
+    code, said = command("compare", "base", mixed.root)
+    assert code == 0 and "the same run" in said
 
 
 def test_a_changed_table_takes_effect_and_two_runs_compare(project):

@@ -10,6 +10,8 @@ from evalshard.tracebacks import first_traceback_in
 
 # Logs are read for this many rows of each class and detail.
 MOST_READ = 1000
+# Harnesses date their result files, so each row's has another name.
+_FILE = re.compile(r"(?<=^scores: )\S+\.(json|eval|xml)\b")
 _VARYING = re.compile(r"0x[0-9a-f]+|\d+")
 
 
@@ -34,11 +36,12 @@ def causes(collected: Collected) -> list[Cause]:
         for number, row_id in enumerate(trouble.row_ids):
             looked = trouble.outcome == "failed" and number < MOST_READ and len(found) < MOST_READ
             error, excerpt = _diagnose(run, row_id) if looked else ("", "")
-            key = (*trouble[:3], _VARYING.sub("0", error.replace(row_id, "")))
+            detail = trouble.detail + " (logs not read)" * (trouble.outcome == "failed" and not looked)
+            key = (*trouble[:2], _FILE.sub("", detail), _VARYING.sub("0", error.replace(row_id, "")))
             if key not in found:
                 if looked and not excerpt:
                     excerpt = next(iter(summary.last_lines(run, row_id, 15).values()), "")
-                found[key] = Cause(trouble.outcome, trouble.failure_class, trouble.detail, error, excerpt)
+                found[key] = Cause(trouble.outcome, trouble.failure_class, detail, error, excerpt)
             found[key].row_ids.append(row_id)
     return sorted(found.values(), key=lambda cause: (cause.outcome != "failed", -len(cause.row_ids)))
 

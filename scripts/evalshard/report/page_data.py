@@ -70,7 +70,7 @@ def _scores(grid: Grid) -> dict[str, Any]:
     return {
         "down": [(name, _coded(line[at] for line in grid.lines)) for at, name in enumerate(grid.down)],
         "lines": len(grid.lines),
-        "columns": [title(column) for column in grid.columns],
+        "columns": [(title(column), column) for column in grid.columns],
         "line": [line for _, _, line, _ in grid.cells],
         "column": _coded(column for _, _, _, column in grid.cells),
         "metric": _coded(key.metric for key, _, _, _ in grid.cells),

@@ -17,7 +17,7 @@ function showScores({ down, lines, columns, line, value, ...coded }) {
     const [rows, expected, n] = about(cell);
     return `${rows}/${expected} rows${n === null ? "" : `, n=${n.toLocaleString("en")}`}`;
   };
-  const scores = columns.map((name, number) => {
+  const scores = columns.map(([name], number) => {
     const at = (index) => cells.get(index * columns.length + number);
     const cell = (own) => {
       if (own === undefined) return element("td", { className: "number quiet", title: "No row gave this score" }, "–");
@@ -44,8 +44,8 @@ function showScores({ down, lines, columns, line, value, ...coded }) {
       scores.flatMap(({ at, name }, series) => {
         const cell = at(index);
         if (cell === undefined || ![choice.value, ""].includes(metric(cell))) return [];
-        const across = ` · ${name}`.replace(` · ${metric(cell)}`, "").slice(3);
-        const label = [...labels.map((each) => headed(each.name, each.value(index))), across].filter(Boolean).join(" · ") || name;
+        const place = [...labels.map((each) => headed(each.name, each.value(index))), ...columns[series][1]];
+        const label = place.filter((part) => part && part !== metric(cell)).join(" · ") || name;
         const words = `${label}\n${figure(cell)}${interval(cell)}\n${basis(cell)} ${about(cell)[4]}`;
         return [{ label, words, series, value: value[cell], half: half(cell), complete: about(cell)[3] }];
       }),

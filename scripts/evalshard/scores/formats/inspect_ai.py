@@ -11,6 +11,8 @@ from evalshard.scores.model import Reading, Score, Source, count_of, error_of, r
 _HEADER, _START, _REDUCTIONS = "header.json", "_journal/start.json", "reductions.json"
 _ERRORS = ("stderr", "bootstrap_stderr", "bootstrap_std")
 _MEANS = ("accuracy", "mean")
+# Correct, incorrect, partial and no answer, which some reducers leave as they are.
+_GRADES = {"C": 1.0, "I": 0.0, "P": 0.5, "N": 0.0}
 _SPREADS = ("std", "var")
 
 
@@ -70,10 +72,8 @@ def _samples(reductions: list[dict[str, Any]], entry: dict[str, Any]) -> dict[st
     for reduction in reductions:
         if reduction["scorer"] == entry.get("scorer") and reduction.get("reducer") == entry.get("reducer"):
             values = {str(sample["sample_id"]): sample["value"] for sample in reduction["samples"]}
-            return {
-                key: value_of(value.get(entry["name"]) if isinstance(value, dict) else value)
-                for key, value in values.items()
-            }
+            own = {key: value.get(entry["name"]) if isinstance(value, dict) else value for key, value in values.items()}
+            return {key: _GRADES.get(str(value), value_of(value)) for key, value in own.items()}
     return None
 
 
