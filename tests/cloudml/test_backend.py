@@ -37,6 +37,11 @@ def test_only_a_plain_refusal_counts_as_one(text, kind):
     assert type(read_reply(text, Guesses())) is kind
 
 
+def test_a_refusal_is_quoted_through_the_noise_around_it():
+    refused = read_reply("WARN old version\nError: invalid task: see https://console.invalid/x\ndone", Guesses())
+    assert refused.reason == "CloudML refused it: Error: invalid task: see [address]"
+
+
 def test_a_task_that_was_never_sent_is_not_searched_for(frozen, lab):
     cloud = frozen()
     assert (cloud.backend.find([cloud.task("a")]), lab.calls()) == ({}, [])

@@ -56,7 +56,7 @@ def test_a_queued_task_says_why_and_an_image_that_never_came_blocks():
 
 @pytest.mark.parametrize("noise", ["", "A new version {1.2} is out\n", '{"level": "warn"}\n', "bad {\n", "\ufeff"])
 def test_noise_around_the_reply_is_passed_over(noise):
-    document = {"state": "running", "status": {"runTime": "1687", "pods": [{"podName": "tj-1", "state": "failed"}]}}
+    document = {"state": "running", "status": {"runTime": "1687.0", "pods": [{"podName": "tj-1", "state": "failed"}]}}
     task = queries.parse(ID, f"{noise}{json.dumps(document, indent=2)}\nbye }}", Guesses())
     assert (task.state, task.pod, task.run_time_s) == ("running", "tj-1", 1687)
 

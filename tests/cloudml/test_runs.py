@@ -1,9 +1,13 @@
 """Whole runs through snakemake and the stand-in."""
 
+import itertools
 import signal
 
+import pytest
+
 from cloudml.standin.state import CPU
-from project import validate, wait_until
+from evalshard.parallel import peak_concurrency
+from project import Project, validate, wait_until
 
 
 def test_the_transfer_tool_carries_code_assets_and_secrets_through_noise_and_a_queue(project, lab):
@@ -110,3 +114,50 @@ def test_the_log_is_fetched_before_a_stop(project, lab):
     assert [call["verb"] for call in lab.calls("logs", "kill")][:2] == ["logs", "kill"]
     assert "+08:00 evalshard: alive" in (project.root / "ops/attempts/s01.1/task.log").read_text()
     assert lab.tasks()[0]["state"] == "stopped"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("purpose", "cap"), [("result", 2), ("latency", 1)])
+def test_a_providers_cap_holds_across_remote_tasks(project, lab, purpose, cap):
+    asks = project.traced("ask-{n}", "go", matrix={"n": [1, 2, 3]}, provider="acme", expected_s=9)
+    project.manifest(asks, project.traced("last", expected_s=1), providers={"acme": {"targets": ["cloudml"]}})
+    driver = project.start(purpose=purpose)
+    wait_until(lambda: project.starts()["last"] and project.starts().total() > cap, "the cap to be reached")
+    project.open_gate()
+    assert driver.wait() == 0
+    results = {n: project.result(f"ask-{n}") for n in (1, 2, 3)}
+    assert peak_concurrency({n: (each["started_at"], each["finished_at"]) for n, each in results.items()}) == cap
+
+
+@pytest.mark.slow
+def test_a_preempted_pack_keeps_its_finished_rows(project, lab):
+    lab.serve_alone(project, max_active=1)
+    project.manifest(project.traced("r{n}", matrix={"n": {"range": [0, 30]}}), project.traced("held", "go"))
+    driver = project.start()
+    wait_until(lambda: project.starts()["held"], "the held row")
+    lab.order(lab.tasks()[-1]["id"], "preempt")
+    wait_until(lambda: project.starts()["held"] == 2, "its second attempt")
+    project.open_gate()
+    assert driver.wait() == 0
+    (preempted,) = [each for each in project.receipts("collected") if each["cause"] == "preemption"]
+    assert preempted["accepted"]
+    assert [row_id for row_id, starts in project.starts().items() if starts > 1] == ["held"]
+
+
+@pytest.mark.slow
+def test_adopt_works_on_another_backend(tmp_path):
+    with Project(tmp_path / "local") as project:
+        project.manifest(project.traced("a", "go"))
+        driver = project.start()
+        (sent,) = wait_until(lambda: project.starts() and project.receipts("submitted"))
+        driver.kill()
+        driver.wait()
+        ledger = project.root / "ops/task-receipts.jsonl"
+        kept = itertools.takewhile(lambda line: '"event":"submitted"' not in line, ledger.read_text().splitlines(True))
+        ledger.write_text("".join(kept))
+        assert "does exist" in project.cli("adopt", project.root, "a", "--none", code=2).stdout
+        assert "either the TASK_ID" in project.cli("adopt", project.root, "a", code=2).stdout
+        project.cli("adopt", project.root, "a", sent["task_id"], code=0)
+        project.open_gate()
+        project.run()
+        assert (project.starts(), project.receipts("collected")[0]["task_id"]) == ({"a": 1}, sent["task_id"])

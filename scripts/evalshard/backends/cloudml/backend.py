@@ -151,7 +151,8 @@ class CloudMLBackend(base.Backend):
         if isinstance(answer, Unreachable):
             status = Status("unknown", str(answer))
         elif answer.name not in ("", task.name):
-            return Status("unknown", f"{task.task_id} is the job {answer.name}, not {task.name}")
+            hint = "if that cannot be, client.guesses.name_key is wrong"
+            return Status("unknown", f"{task.task_id} is the job {answer.name}, not {task.name}; {hint}")
         else:
             self._described[task.name] = answer
             status = queries.status(answer, self.guesses)

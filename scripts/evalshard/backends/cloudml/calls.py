@@ -38,8 +38,9 @@ def readable(output: bytes) -> str:
 
 
 def gist(text: str) -> str:
-    """The last line of a reply, fit for a report: no address, no credential."""
-    line = next(reversed(text.strip().splitlines()), "no output")
+    """A reply's last error, or else its last line, fit for a report: no address, no credential."""
+    lines = text.strip().splitlines() or ["no output"]
+    line = next((each for each in reversed(lines) if "error" in each.lower()), lines[-1])
     masked = Mask(credentials(os.environ)).whole(line.encode(errors="replace")).decode(errors="replace")
     return _ADDRESS.sub("[address]", masked).strip()[:300]
 

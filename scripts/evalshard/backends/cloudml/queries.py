@@ -39,10 +39,12 @@ class Described:
 def parse(task_id: str, text: str, guesses: Guesses) -> Described:
     document = json_with("state", text)
     if document is None or not isinstance(document["state"], str):
-        raise Unreachable(f"describe gave no state: {gist(text)}")
+        raise Unreachable(f"describe printed no whole JSON object with a `state`: {gist(text)}")
 
     def first(key: str) -> str:
-        return next((str(each) for each in _under(document, [key]) if isinstance(each, str | int) and each != ""), "")
+        return next(
+            (str(each) for each in _under(document, [key]) if isinstance(each, str | int | float) and each != ""), ""
+        )
 
     events = [event for found in _under(document, guesses.event_keys) for event in _events(found)]
     return Described(
@@ -75,13 +77,14 @@ def _events(value: Any) -> Iterator[str]:
 
 
 def _number(text: str) -> int | None:
-    return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else None
+    whole = re.fullmatch(r"(-?[0-9]{1,18})(\.[0-9]*)?", text)
+    return int(whole[1]) if whole else None
 
 
 def status(task: Described, guesses: Guesses) -> Status:
     meaning = (STATES | guesses.states).get(task.state)
     events = "\n".join(task.events)
-    last = gist(events) if events else ""
+    last = gist(task.events[-1]) if events else ""
     reason = f"CloudML says {task.state}" + f" ({last})" * bool(last)
     preempted = meaning == "preemption" or bool(search(guesses.preempted, events))
     if meaning is None:
