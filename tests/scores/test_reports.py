@@ -164,7 +164,7 @@ def test_a_published_run_is_compared_by_its_name(mixed, tmp_path, monkeypatch):
         "sha256": digest,
         "complete_baseline": False,
     }
-    catalog.add(folder, catalog.Entry(**known, **unused, complete_baseline=False))
+    catalog.add(folder, catalog.Entry(**known, **unused))
     code, said = command("compare", "base", mixed.root)
     assert code == 0 and "the same run" in said
 
