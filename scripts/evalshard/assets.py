@@ -38,6 +38,14 @@ def measure(asset: Asset | FrozenAsset, workdir: Path, earlier: FrozenAsset | No
     return replace(unmeasured(asset), sha256=sha256, stamp=stamp)
 
 
+def fault(asset: Asset | FrozenAsset, now: FrozenAsset) -> str:
+    if not now.sha256:
+        return f"asset {asset.path} is missing or empty"
+    if asset.sha256 and now.sha256 != asset.sha256:
+        return f"asset {asset.path} has the digest {now.sha256}, not {asset.sha256}"
+    return ""
+
+
 def freeze(
     wanted: Mapping[str, Asset | FrozenAsset], workdir: Path, earlier: Mapping[str, FrozenAsset]
 ) -> tuple[dict[str, FrozenAsset], dict[str, str]]:
@@ -45,11 +53,8 @@ def freeze(
     frozen, faults = {}, {}
     for name, asset in wanted.items():
         frozen[name] = now = measure(asset, workdir, earlier.get(name))
-        if not now.sha256:
-            faults[name] = f"asset {asset.path} is missing or empty"
-        elif asset.sha256 and now.sha256 != asset.sha256:
-            faults[name] = f"asset {asset.path} has the digest {now.sha256}, not {asset.sha256}"
-        if name in faults:
+        if text := fault(asset, now):
+            faults[name] = text
             frozen[name] = unmeasured(asset)
     return frozen, faults
 

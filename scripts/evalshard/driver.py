@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from evalshard import assets, documents, freeze, plan, preview, reopen, report, resume, reuse
+from evalshard import assets, documents, freeze, plan, preview, reopen, report, resume, reuse, snapshot
 from evalshard.audit import Audit
 from evalshard.collect import Collected, collect
 from evalshard.display import Display
@@ -20,13 +20,14 @@ from evalshard.errors import Refusal, explain, say
 from evalshard.freeze import Request
 from evalshard.layout import Layout
 from evalshard.lifecycle import Lifecycle
-from evalshard.lifecycle.readiness import Obstacle, asset_obstacle
+from evalshard.lifecycle.readiness import Obstacle
 from evalshard.manifest import read_manifest
 from evalshard.manifest.model import Manifest
 from evalshard.network import Guard
+from evalshard.records import Shard
 from evalshard.report import summary
 from evalshard.run import Run, take_lock
-from evalshard.site import save_site
+from evalshard.site import save_site, saved_site
 
 if TYPE_CHECKING:
     from evalshard.gates.keeper import Keeper
@@ -66,6 +67,7 @@ class Driver:
         self._draft: freeze.Draft | None = None
         self._audit: tuple[str, Audit] | None = None
         self._started = False
+        self._halts = 0
         self._ending = threading.Lock()
         root, data, manifest = keeper.located if keeper else locate(request)
         layout = Layout(root)
@@ -78,6 +80,10 @@ class Driver:
         if not dry_run:
             take_lock(layout)
         self.run = run = Run.open(root)
+        self._halts = run.history.halts
+        if not dry_run:
+            self._keep_pools_with_live_tasks()
+            self.catch_signals()
         replanned = resume.replan(run, request)
         if keeper:
             keeper.admit(run, replanned)
@@ -93,6 +99,15 @@ class Driver:
         if replanned != run.plan:
             run.save(replanned)
         reopen.reconcile(run, found)
+
+    def _live_shards(self) -> list[Shard]:
+        return [shard for shard in self.run.plan.shards if self.run.history.live(shard.shard_id)]
+
+    def _keep_pools_with_live_tasks(self) -> None:
+        """After a change of site, the tasks on the old one are still adopted."""
+        pools = self.request.site.pools
+        for name in {shard.pool for shard in self._live_shards()} - pools.keys():
+            pools[name] = replace(saved_site(self.run.layout).pools[name], provides=())
 
     def preview(self) -> list[str]:
         run = self.run
@@ -116,8 +131,8 @@ class Driver:
         unfinished = any(shard_id not in run.history.published for shard_id in run.shards)
         if unfinished or self._draft:
             save_site(run.layout, request.site)
-            frozen, faults = assets.freeze(run.plan.assets, request.workdir, run.plan.assets)
-            self.obstacles += [asset_obstacle(run, faults)] if faults else []
+            frozen, _ = assets.freeze(run.plan.assets, Path(run.plan.code.workdir), run.plan.assets)
+            snapshot.relink(run.layout, run.plan.code)
             told = {receipt.reason for receipt in run.history.changes[-2:] if receipt.state == "code"}
             if news := [] if self._draft else [change for change in self._changes if change.reason not in told]:
                 run.ledger.append(*news)
@@ -135,6 +150,9 @@ class Driver:
         """Run these shards through the lifecycle, which starts with the first of them."""
         if self.lifecycle is None:
             self.start()
+            self.run.ledger.refresh()
+            if self.run.history.halts > self._halts:
+                self.interrupt(signal.SIGTERM)
             self.display = Display(self.run, lambda: self.interrupt(signal.SIGTERM))
             request, tell = self.request, self.display.tell
             environ = self.keeper.environ if self.keeper else {}
@@ -150,9 +168,14 @@ class Driver:
         self.lifecycle.offer(jobs)
 
     def catch_signals(self) -> None:
+        def handle(number: int, _frame: object) -> None:
+            if self.lifecycle is None:
+                self.interrupt(number)
+            # In a thread, because the interrupted code may hold a lock that the pools' threads need.
+            threading.Thread(target=self.interrupt, args=(number,)).start()
+
         for number in (signal.SIGINT, signal.SIGTERM):
-            # In a thread, because the interrupted code may hold a lock that stopping needs.
-            signal.signal(number, lambda number, _: threading.Thread(target=self.interrupt, args=(number,)).start())
+            signal.signal(number, handle)
 
     def interrupt(self, number: int) -> None:
         """Stop local tasks, leave remote ones running, and end this process, as a kill at any moment may."""
@@ -162,10 +185,11 @@ class Driver:
         try:
             if self.display:
                 self.display.close()
-            outcome = (
-                self.lifecycle.halt(lambda name: pools[name].is_local, STOP_WAIT_S)
-                if self.lifecycle
-                else "no task was running"
+            lifecycle = self.lifecycle or Lifecycle(
+                self.run, self.request.config, self.request.site, shards=self._live_shards()
+            )
+            outcome = lifecycle.halt(
+                lambda name: pools[name].is_local, STOP_WAIT_S, serve=None if self.lifecycle else self._fail
             )
             stop = shlex.join(["evalshard", "stop", str(self.run.layout.root)])
             remote = f" To end remote tasks too: {stop}" if not all(pool.is_local for pool in pools.values()) else ""
@@ -181,7 +205,7 @@ class Driver:
             if not isinstance(error, Refusal | OSError):
                 traceback.print_exception(error)
             say(f"evalshard: {explain(error)}")
-            say(f"Tasks keep running, and no evidence is lost. To resume:\n  {command_line()}")
+            say(f"Tasks keep running. To resume:\n  {command_line()}")
         finally:
             os._exit(1)
 

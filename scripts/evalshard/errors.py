@@ -2,6 +2,7 @@
 
 import difflib
 import io
+import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
@@ -16,7 +17,11 @@ class Refusal(Exception):
 
 
 def say(text: str) -> None:
-    print(plain(text), file=sys.stderr, flush=True)
+    try:
+        print(plain(text), file=sys.stderr, flush=True)
+    except OSError:
+        # Nobody is listening any more, which is no reason to give up a run.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def plain(text: str) -> str:

@@ -24,6 +24,7 @@ from evalshard.scores.settings import Table
 from evalshard.site import Site
 from evalshard.worker.evidence import now, sha256
 
+_ABOVE = re.compile(r"""(?:^|[\s='"])(\.\./[^\s'"\0]+)""")
 IGNORE_ALL = b"# A run root is evidence, not source.\n*\n"
 
 
@@ -82,6 +83,7 @@ def draft(request: Request, manifest: Manifest, root: Path) -> Draft:
         purpose=config.purpose,
         stage=config.stage or "",
         secrets=config.secrets,
+        providers=config.providers,
         code=Code(workdir=str(request.workdir)),
         assets={name: assets.unmeasured(asset) for name, asset in wanted.items()},
         table=checked_table(documents.convert(manifest.document.get("table") or {}, Table, str(manifest.path)), rows),
@@ -153,9 +155,19 @@ def _refuse_credentials_in_code(run: Run, workdir: Path, listing: snapshot.Listi
     scanner = leaks.Scanner(secrets)
     for file in sorted({*listing.code, *listing.settings} - {*listing.linked}) if secrets else ():
         with contextlib.suppress(leaks.TooLarge):  # The run's own scan names it.
-            for name in () if (workdir / file).is_symlink() else scanner.in_file(str(workdir / file)):
+            for name in () if not (workdir / file).is_file() else scanner.in_file(str(workdir / file)):
                 raise Refusal(
                     f"{file} holds the value of {name}, which the snapshot would keep; have git ignore the file"
+                )
+
+
+def _refuse_paths_above(run: Run, workdir: Path) -> None:
+    for row in run.rows.values():
+        for path in _ABOVE.findall(command) if "../" in (command := " ".join(row.argv)) else ():
+            if not re.search(r"\bcd ", command) and (workdir / path).exists():
+                raise Refusal(
+                    f"row {row.id}: {path} is outside the snapshot, which is of {workdir}; start snakemake in a "
+                    "folder that holds it, give an absolute path, or set snapshot=false"
                 )
 
 
@@ -176,6 +188,7 @@ def freeze(request: Request, drafted: Draft) -> None:
         displace(layout, layout.rows)
     if listing.in_git and request.config.snapshot:
         _refuse_credentials_in_code(run, request.workdir, listing)
+        _refuse_paths_above(run, request.workdir)
     for path, data in drafted.sources.items():
         files.write(path, data, durable=True)
     code = snapshot.take(request.workdir, layout, listing, copy=request.config.snapshot)

@@ -167,7 +167,7 @@ def scan(run: Run) -> list[Problem]:
         for variable, detail in hits:
             row_id = name.partition("rows/")[2].partition("/")[0]
             path, row_ids = run.mask.whole(name.encode()).decode(), (row_id,) * (row_id in run.rows)
-            advice = "; replace the credential, or delete the file so that its row runs again" if variable else ""
+            advice = "; replace the credential, or delete every file named, and its row runs again" if variable else ""
             problems.append(
                 Problem(kind="leaked", path=path, detail=detail + advice, row_ids=row_ids, variable=variable)
             )

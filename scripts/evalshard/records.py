@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from evalshard.manifest.model import Kind
+from evalshard.manifest.forms import Provider
+from evalshard.manifest.model import Call, Kind
 from evalshard.roboclaws.settings import Harness
 from evalshard.scores.settings import Table
 
@@ -91,6 +92,8 @@ class Reuse(Struct, frozen=True, kw_only=True):
     row_ids: tuple[str, ...]
     code_changes: tuple[str, ...] = ()
     reason: str = ""
+    # They ran in place, so nothing proves which code that was.
+    unverified: bool = False
     # Rows whose agent_behavior failure in the earlier run gets a second chance here.
     retried: tuple[str, ...] = ()
 
@@ -117,6 +120,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     code: Code = Code()
     assets: dict[str, FrozenAsset] = {}
     reuse: Reuse | None = None
+    # The config's providers at the last command, and for those that have changed since the freeze, what now applies.
+    providers: dict[str, Provider] = {}
+    calls: dict[str, Call] = {}
     roboclaws: Harness | None = None
     durations_from: str = ""
     # The manifest's table of scores, and the config's, which replaces it and may change on a resume.

@@ -11,14 +11,14 @@ from evalshard.plan import DEPENDENCY_BLOCKED
 from evalshard.publish import publish, withdraw
 from evalshard.records import Problem, Receipt
 from evalshard.run import UNPLACED, Run
-from evalshard.verify import restore_results
+from evalshard.verify import restore_files
 
 
 def restore(run: Run) -> Audit:
     """Audit the run, after restoring all that the attempts can restore."""
     found = audit(run)
     attempts = {run.history.source.get(problem.row_ids[0]) for problem in found.evidence if problem.row_ids}
-    if sum(restore_results(run, attempt, found.evidence) for attempt in attempts if attempt):
+    if sum(restore_files(run, attempt, found.evidence) for attempt in attempts if attempt):
         found = audit(run)
     if found.published:
         paths = [problem.path for problems in found.published.values() for problem in problems]
@@ -69,9 +69,20 @@ def retry(run: Run, patterns: Sequence[str], reason: str) -> list[str]:
         chosen |= eligible.intersection(named)
     if not chosen:
         raise Refusal(f"nothing to retry in {run.layout.root}: no row has failed or is blocked")
+    closed = {row_id for row_id in row_ids if run.history.outcome(row_id)}
     _record(run, "retry", chosen, damaged & chosen, reason)
-    withdraw(run, run.by_shard(chosen))
-    return [row_id for row_id in row_ids if row_id in chosen]
+    reopened = [row_id for row_id in row_ids if row_id in closed and not run.history.outcome(row_id)]
+    withdraw(run, run.by_shard(reopened))
+    return reopened
+
+
+def _with_consumers(run: Run, row_ids: Collection[str]) -> set[str]:
+    """A row that read a producer's files runs again with it, since the new files may differ."""
+    again = set(row_ids)
+    for row_id in producers_first(list(run.rows.values())) if not again.isdisjoint(run.history.source) else ():
+        if row_id in run.history.source and any(producer in again for producer, _ in run.rows[row_id].inputs):
+            again.add(row_id)
+    return again
 
 
 def _named(run: Run, problems: Iterable[Problem]) -> set[str]:
@@ -81,6 +92,7 @@ def _named(run: Run, problems: Iterable[Problem]) -> set[str]:
 def _record(
     run: Run, event: Literal["reopened", "retry"], row_ids: Collection[str], voided: Collection[str], reason: str
 ) -> None:
+    row_ids = _with_consumers(run, row_ids)
     again, void = defaultdict(tuple, run.by_shard(sorted(row_ids))), defaultdict(tuple, run.by_shard(sorted(voided)))
     receipts = [
         Receipt(event=event, shard_id=shard_id, row_ids=again[shard_id], voided=void[shard_id], reason=reason)

@@ -4,6 +4,7 @@ import contextlib
 import shlex
 from itertools import count
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from evalshard import files, plan, snapshot
 from evalshard.errors import Refusal, some
 from evalshard.freeze import Request, checked_table, pool_records
 from evalshard.manifest import read_manifest
+from evalshard.manifest.model import Call
 from evalshard.records import Plan, Receipt
 from evalshard.roboclaws import rules
 from evalshard.run import PRIOR, Run
@@ -40,13 +42,17 @@ def require_same(run: Run, request: Request, data: bytes | None) -> None:
         f"{name} was {old or 'unset'} and is now {new or 'unset'}" for name, (old, new) in pairs.items() if old != new
     ]
     if differences:
-        root = run.layout.root
-        fresh = next(path for number in count(2) if not (path := root.with_name(f"{root.name}-{number}")).exists())
-        words = shlex.join([f"manifest={config.manifest}", f"run_root={fresh}", f"reuse={root}"])
-        raise Refusal(
-            f"{root} is frozen, and {'; '.join(differences)}.\n"
-            f"Start a new run that takes over the unchanged rows that passed:\n  --config {words}"
-        )
+        _refuse(run, request, differences)
+
+
+def _refuse(run: Run, request: Request, differences: list[str]) -> NoReturn:
+    root = run.layout.root
+    fresh = next(path for number in count(2) if not (path := root.with_name(f"{root.name}-{number}")).exists())
+    words = shlex.join([f"manifest={request.config.manifest}", f"run_root={fresh}", f"reuse={root}"])
+    raise Refusal(
+        f"{root} is frozen, and {'; '.join(differences)}.\n"
+        f"Start a new run that takes over the unchanged rows that passed:\n  --config {words}"
+    )
 
 
 def _row_differences(run: Run, request: Request, data: bytes) -> str:
@@ -72,11 +78,14 @@ def replan(run: Run, request: Request) -> Plan:
         for shard in frozen.shards
         if history.live(shard.shard_id) or all(history.outcome(row_id) == "passed" for row_id in shard.row_ids)
     }
-    code = frozen.code if frozen.code.snapshot_sha256 else replace(frozen.code, workdir=str(request.workdir))
+    stays = frozen.code.snapshot_sha256 and Path(frozen.code.workdir).is_dir()
+    code = frozen.code if stays else replace(frozen.code, workdir=str(request.workdir))
     secrets = tuple(dict.fromkeys([*frozen.secrets, *request.config.secrets]))
     known = {name: pool for name, pool in pool_records(request.site).items() if name not in request.site.unset}
     table = request.config.table and checked_table(request.config.table, run.all_rows.values())
     pools = pool_records(request.site) | frozen.pools | known
+    if request.config.providers != frozen.providers:
+        frozen = replace(frozen, providers=request.config.providers, calls=_calls(run, request))
     if frozen.roboclaws:
         frozen = replace(frozen, roboclaws=rules.harness(request.config.roboclaws, run.document, run.workdir))
     return plan.place(
@@ -85,6 +94,19 @@ def replan(run: Run, request: Request) -> Plan:
         request.site.pools,
         settled=settled,
     )
+
+
+def _calls(run: Run, request: Request) -> dict[str, Call]:
+    """A provider's limit and variables may change on a resume. Where it may be called decided the placement."""
+    path = run.layout.manifest(run.plan.manifest_name)
+    calls = {}
+    for row in read_manifest(path, path.read_bytes(), request.config.providers).rows:
+        before, now = run.all_rows[row.id].provider, row.provider
+        if before and now:
+            if (before.targets, before.external) != (now.targets, now.external):
+                _refuse(run, request, [f"provider {now.name} may now be called from other targets"])
+            calls[now.name] = now
+    return calls
 
 
 def changes(run: Run, request: Request) -> list[Receipt]:
@@ -98,6 +120,8 @@ def changes(run: Run, request: Request) -> list[Receipt]:
             for key in after[name]
             if name in before and before[name].get(key) != after[name][key]
         ]
+        old, new = run.plan.providers, request.config.providers
+        keys += [f"provider {name}" for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
         if keys := keys + sorted(before.keys() ^ after.keys()):
             found.append(
                 Receipt(

@@ -44,7 +44,13 @@ def find_reusable(
     code: snapshot.Listing,
     frozen: Mapping[str, FrozenAsset],
 ) -> Reuse:
-    changes = snapshot.differences(files.read(old.layout.code_listing, snapshot.Listing), code)
+    listed = files.read(old.layout.code_listing, snapshot.Listing)
+    changes = snapshot.differences(listed, code)
+    # What was listed is what ran only if nothing changed on the way.
+    if old.plan.code.snapshot_sha256:
+        changes += [name for name, digest in snapshot.leftovers(old.layout, listed).items() if digest]
+    elif any(receipt.state == "code" for receipt in old.history.changes):
+        changes.append(f"edits while {old.plan.run_id} ran in place")
     if changes and not config.reuse_reason.strip():
         raise Refusal(
             f"the code has changed since {config.reuse} ({some(changes)}). If that cannot affect its results, "
@@ -76,6 +82,7 @@ def find_reusable(
         reason="; ".join(
             filter(None, [config.reuse_reason if changes else "", old.plan.reuse.reason if old.plan.reuse else ""])
         ),
+        unverified=not old.plan.code.snapshot_sha256 or bool(old.plan.reuse and old.plan.reuse.unverified),
         retried=tuple(sorted(same & (old.retried | (set() if changes else failed)))),
     )
 

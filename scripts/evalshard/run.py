@@ -19,7 +19,7 @@ from evalshard.layout import Layout
 from evalshard.ledger import Ledger
 from evalshard.manifest.model import Row
 from evalshard.records import FORMAT, Event, Identity, Plan, Receipt, Shard
-from evalshard.worker.credentials import Mask, credentials, endpoints
+from evalshard.worker.credentials import SHORTEST_GUESSED, Mask, credentials, endpoints
 from evalshard.worker.evidence import sha256
 
 # The name under which rows that no pool can take are published.
@@ -77,6 +77,12 @@ class Run:
 
     def use(self, plan: Plan) -> None:
         self.plan = plan
+        for row in list(self.all_rows.values()) if plan.calls else ():
+            if row.provider and (call := plan.calls.get(row.provider.name)):
+                provider = msgspec.structs.replace(row.provider, env=call.env, max_active=call.max_active)
+                self.all_rows[row.id] = changed = msgspec.structs.replace(row, provider=provider)
+                self.rows.update({row.id: changed} if row.id in self.rows else {})
+        vars(self).pop("env_names", None)
         self.shards = {shard.shard_id: shard for shard in plan.shards}
         self.shard_of = {row_id: shard.shard_id for shard in plan.shards for row_id in shard.row_ids}
 
@@ -111,7 +117,11 @@ class Run:
 
     @cached_property
     def mask(self) -> Mask:
-        return Mask(endpoints(os.environ) | credentials(os.environ, self.env_names))
+        """For whole reports. A short value would be met by chance in a score or an ID, and logs have it masked."""
+        found = credentials(os.environ, self.env_names)
+        return Mask(
+            endpoints(os.environ) | {name: each for name, each in found.items() if len(each) >= SHORTEST_GUESSED}
+        )
 
     @property
     def retried(self) -> set[str]:

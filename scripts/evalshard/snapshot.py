@@ -19,8 +19,17 @@ from evalshard.records import Code
 from evalshard.worker import evidence
 
 LARGE_BYTES = 100 << 20
-CACHES = ("__pycache__", ".snakemake", ".*_cache", ".hypothesis", ".DS_Store")
-CONSOLE_LOGS = ("nohup.out", "slurm-*.out")
+CACHES = (
+    "__pycache__",
+    ".snakemake",
+    ".mypy_cache",
+    ".pytest_cache",
+    ".ruff_cache",
+    ".import_linter_cache",
+    ".hypothesis",
+    ".DS_Store",
+)
+CONSOLE_LOGS = ("nohup.out", "slurm-*.out", "*.log")
 SOURCE_SUFFIXES = (".py", ".sh")
 MOST_FOLDERS_OUTSIDE_GIT = 2000
 
@@ -34,6 +43,10 @@ class Listing(Struct, frozen=True, kw_only=True):
     settings: dict[str, str] = {}
     # Ignored paths, and code too large to copy.
     linked: tuple[str, ...] = ()
+    # Folders that git does not know, and that may be empty.
+    folders: tuple[str, ...] = ()
+    # For each link to a folder outside, a digest of the scripts in it. They run unfrozen, but reuse sees a change.
+    outside: dict[str, str] = {}
 
 
 def _git(folder: Path, *arguments: str) -> str | None:
@@ -58,8 +71,15 @@ def _named(name: str, patterns: Collection[str]) -> bool:
     return any(fnmatchcase(part, pattern) for part in name.split("/") for pattern in patterns)
 
 
-def _digest(path: Path) -> str:
-    return evidence.LINK + os.readlink(path) if path.is_symlink() else evidence.file_sha256(path)
+def _digest(path: Path, workdir: Path) -> str:
+    """A link stays one within the project, where it is made relative. One to a file outside counts as that file."""
+    if path.is_symlink():
+        target = Path(os.path.realpath(path))
+        if target.is_relative_to(workdir):
+            return evidence.LINK + os.path.relpath(target, path.parent)
+        if not target.is_file() or target.stat().st_size > LARGE_BYTES:
+            return evidence.LINK + str(target)
+    return evidence.file_sha256(path)
 
 
 def _git_names(folder: Path, prefix: str = "") -> Iterator[tuple[str, bool]]:
@@ -92,7 +112,10 @@ def _around(path: Path, root: Path) -> Iterator[Path]:
         yield path
 
 
-def _is_console(path: Path) -> bool:
+def _is_console(name: str, path: Path) -> bool:
+    """Where a driver's own output goes."""
+    if "/" not in name and _named(name, CONSOLE_LOGS):
+        return True
     with contextlib.suppress(OSError):
         return any(os.path.samestat(path.lstat(), os.fstat(fd)) for fd in (1, 2))
     return False
@@ -112,21 +135,45 @@ def survey(workdir: Path, root: Path, settings: Collection[Path], large: Listing
             continue
         if ignored:
             linked += [str(part.relative_to(workdir)) for part in _around(path, root)]
-        elif name in not_code or name.startswith("profiles/") or _named(name, CONSOLE_LOGS) or _is_console(path):
-            other[name] = _digest(path)
+        elif name in not_code or name.startswith("profiles/") or _is_console(name, path):
+            other[name] = _digest(path, workdir)
         elif path.lstat().st_size > LARGE_BYTES:
-            code[name] = large.code[name] if large and name in large.linked and name in large.code else _digest(path)
+            code[name] = (
+                large.code[name] if large and name in large.linked and name in large.code else _digest(path, workdir)
+            )
             linked.append(name)
         else:
-            code[name] = _digest(path)
+            code[name] = _digest(path, workdir)
+    outside = {
+        name: files.digest(
+            {each: evidence.file_sha256(workdir / name / each) for each, _ in sorted(_source_names(workdir / name))}
+        )
+        for name, digest in code.items()
+        if digest.startswith(f"{evidence.LINK}/")
+    }
+    untracked = _ls(workdir, "--others", "--directory") if in_git else []
+    folders = [
+        name for name in untracked if (workdir / name).is_dir() and name not in code and not _named(name, CACHES)
+    ]
     whole = set(linked)
     outermost = [name for name in sorted(whole) if not whole.intersection(map(str, Path(name).parents))]
-    return Listing(in_git=in_git, code=dict(sorted(code.items())), settings=other, linked=tuple(outermost))
+    return Listing(
+        in_git=in_git,
+        code=dict(sorted(code.items())),
+        settings=other,
+        linked=tuple(outermost),
+        folders=tuple(name for name in folders if name not in whole),
+        outside=outside,
+    )
 
 
 def differences(old: Listing, new: Listing) -> list[str]:
     names = (old.code.keys() | new.code.keys()) - old.settings.keys() - new.settings.keys()
-    return sorted(name for name in names if old.code.get(name) != new.code.get(name))
+    return sorted(
+        name
+        for name in names
+        if (old.code.get(name), old.outside.get(name)) != (new.code.get(name), new.outside.get(name))
+    )
 
 
 def take(workdir: Path, layout: Layout, listing: Listing, *, copy: bool) -> Code:
@@ -148,18 +195,30 @@ def take(workdir: Path, layout: Layout, listing: Listing, *, copy: bool) -> Code
 
 def _copy(workdir: Path, target: Path, listing: Listing) -> None:
     target.mkdir(parents=True)
-    linked = set(listing.linked)
-    for name in dict.fromkeys([*listing.code, *listing.settings, *linked]):
+    links = {name: evidence.LINK + str(workdir / name) for name in listing.linked}
+    for name, digest in (listing.code | listing.settings | links).items():
         source, copy = workdir / name, target / name
         copy.parent.mkdir(parents=True, exist_ok=True)
-        if name in linked or (source.is_symlink() and not source.resolve().is_relative_to(workdir)):
-            copy.symlink_to(source)
+        if digest.startswith(evidence.LINK):
+            copy.symlink_to(digest.removeprefix(evidence.LINK))
             continue
-        shutil.copy2(source, copy, follow_symlinks=False)
-        if name in listing.code and _digest(copy) != listing.code[name]:
+        shutil.copy2(source, copy)
+        if name in listing.code and evidence.file_sha256(copy) != digest:
             raise Refusal(
                 f"{source} changed while it was being frozen; run the same command again, or have git ignore it"
             )
+    for name in listing.folders:
+        if not os.path.lexists(target / name):
+            (target / name).mkdir(parents=True)
+
+
+def relink(layout: Layout, code: Code) -> None:
+    """Point the snapshot's links at the project where it is now."""
+    for name in files.read(layout.code_listing, Listing).linked if code.snapshot_sha256 else ():
+        link, target = layout.snapshot / name, Path(code.workdir, name)
+        if not link.exists() and target.exists():
+            link.unlink(missing_ok=True)
+            link.symlink_to(target)
 
 
 def uncommitted(workdir: Path, listing: Listing) -> list[str]:

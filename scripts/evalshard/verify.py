@@ -1,8 +1,11 @@
 """Verifies one attempt: its spec, marker, journal, results and files must agree with each other and its receipts."""
 
+import contextlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -14,6 +17,8 @@ from evalshard.run import Run
 from evalshard.worker import evidence
 
 CLUTTER = ".DS_Store"
+# What merely reading a folder can leave in it, and a result that a kill cut short.
+_HARMLESS = re.compile(r"(^|/)(__pycache__/|\.DS_Store$)|\.lock$|^row_result\.json\.\d+\.partial$")
 _EMPTY = evidence.sha256(b"")
 decode_result = msgspec.json.Decoder(RowResult).decode
 
@@ -66,7 +71,7 @@ def compare_folder(
         else:
             problems.append(_difference(f"{folder}/{name}", actual, (row_id,)))
     for name in sorted(found):
-        if not name.endswith(CLUTTER) and not (name.startswith(evidence.RESULT) and name.endswith(".partial")):
+        if not _HARMLESS.search(name):
             detail = "was added after the row finished; move it out"
             problems.append(Problem(kind="mismatched", path=f"{folder}/{name}", detail=detail, row_ids=(row_id,)))
     return inodes, problems
@@ -114,7 +119,9 @@ def verify_attempt(
     rows_folder = layout.attempt_rows(*attempt.key)
     rows_name, root = layout.relative(rows_folder), str(layout.root)
     present = os.listdir(rows_folder) if rows_folder.is_dir() else []
-    for row_id in sorted({*present, *results, *marker.results} - allowed - {CLUTTER}):
+    # A row may leave something beside its folder, as `{row_dir}.log` does. Only a result makes that a row.
+    foreign = [name for name in {*present} - allowed if (rows_folder / name / evidence.RESULT).exists()]
+    for row_id in sorted({*foreign, *results, *marker.results} - allowed):
         kind: ProblemKind = "duplicate" if row_id in run.rows else "unknown"
         reject(kind, f"{rows_name}/{row_id}", "is a row that this attempt was not given", [row_id])
     tainted = set() if not found.problems else {row_id for problem in found.problems for row_id in problem.row_ids}
@@ -136,19 +143,28 @@ def verify_attempt(
     return found
 
 
-def restore_results(run: Run, attempt: Attempt, problems: Iterable[Problem]) -> bool:
-    """Write a lost row_result.json again from the journal, which has its bytes. Says whether there was any."""
-    lost = {
-        problem.row_ids[0]
-        for problem in problems
-        if problem.kind == "missing" and problem.path.endswith(f"/rows/{problem.row_ids[0]}/{evidence.RESULT}")
-    }
+def restore_files(run: Run, attempt: Attempt, problems: Iterable[Problem]) -> bool:
+    """Put back lost files whose bytes survive: a result in the journal, any other in rows/. Says whether it did."""
+    lost = {row_id for problem in problems if problem.kind == "missing" for row_id in problem.row_ids}
     journal = files.read_if_there(run.layout.attempt(*attempt.key) / evidence.JOURNAL) if lost else None
     restored = False
     for raw in evidence.result_lines(journal or b""):
-        row_id = decode_result(raw).row_id
-        path = run.layout.attempt_rows(*attempt.key) / row_id / evidence.RESULT
-        if row_id in lost and path.parent.is_dir() and not files.read_if_there(path):
-            files.write(path, raw)
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+            result = decode_result(raw)
+            if result.row_id in lost and result.row_id in attempt.pending.row_ids:
+                restored |= _restore_row(run, run.layout.attempt_rows(*attempt.key) / result.row_id, result, raw)
+    return restored
+
+
+def _restore_row(run: Run, folder: Path, result: RowResult, raw: bytes) -> bool:
+    published, restored = run.layout.rows / result.row_id, False
+    for name, entry in evidence.entries(str(published)).items() if published.is_dir() else ():
+        target = folder / os.path.relpath(entry.path, published)
+        if not os.path.lexists(target) and evidence.entry_digest(entry) == result.artifacts.get(name):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            files.link(entry.path, str(target))
             restored = True
+    if folder.is_dir() and not files.read_if_there(folder / evidence.RESULT):
+        files.write(folder / evidence.RESULT, raw)
+        restored = True
     return restored

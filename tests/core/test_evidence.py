@@ -10,6 +10,7 @@ import zipfile
 import pytest
 
 from evalshard import cli, files, leaks
+from evalshard.lifecycle.outputs import Output
 from project import Project, validate
 
 SECRET = "hf_Zq81/secret+value"
@@ -169,14 +170,16 @@ def test_a_ledger_that_lost_its_last_lines_is_noticed(copy, capsys):
 
 def test_changed_evidence_stays_rejected_until_a_person_retries_it(project):
     project.manifest(
-        {"id": "fit", "shell": "echo 1 > {row_dir}/gains"}, {"id": "spoil", "shell": "echo 2 > ${fit:gains}"}
+        {"id": "fit", "shell": "echo 1 > {row_dir}/gains"},
+        {"id": "spoil", "shell": f"[ -e '{project.trace}/go' ] || sed -i s/1/2/ ${{fit:gains}}; cat ${{fit:gains}}"},
     )
     for _ in range(2):
         assert "mismatched: ops/attempts/s01.1/rows/fit/gains" in project.run(code=1)
     assert (project.collection()["mismatched"], project.collection()["accepted"]) == (["fit"], ["spoil"])
-    project.cli("retry", project.root, "--reason", "its output was overwritten", code=0)
+    project.open_gate()
+    assert "again: fit, spoil" in project.cli("retry", project.root, "--reason", "it was overwritten", code=0).stdout
     project.run()
-    assert (project.root / "rows/fit/gains").read_text() == "1\n"
+    assert project.stdout("spoil") == "1\n"
 
 
 def test_a_consumer_gets_only_verified_output(project):
@@ -273,3 +276,21 @@ def test_an_archive_past_the_limits_is_not_taken_on_trust(tmp_path, monkeypatch)
         (tmp_path / "file").write_bytes(data)
         with pytest.raises(leaks.TooLarge):
             leaks.Scanner({"KEY": SECRET}).in_file(str(tmp_path / "file"))
+
+
+@pytest.mark.parametrize(
+    ("wanted", "found"),
+    [("ck", "out/ck"), ("latest/w", "out/ck/w"), ("absolute", "out/ck"), (".", "."), ("twice", None), ("loop", None)],
+)
+def test_a_reference_finds_folders_at_depth_and_follows_links_inside(wanted, found):
+    links = {"latest": "link:out/ck", "absolute": "link:/old/ops/attempts/s01.1/rows/fit/out/ck", "loop": "link:loop"}
+    assert Output("fit", {"out/ck/w": "1", "a/twice": "2", "b/twice": "3"} | links).find(wanted) == found
+
+
+def test_a_short_secret_changes_no_score_and_a_file_beside_row_dir_rejects_nobody(project):
+    project.env["ACME_KEY"] = "1234"
+    script = "echo $ACME_KEY | tee {row_dir}.log; echo '{\"n\": 12345}' > {row_dir}/scores.json"
+    project.manifest({"id": "a-1234", "shell": script, "secrets": ["ACME_KEY"]})
+    project.run()
+    assert project.stdout("a-1234") == "[masked ACME_KEY]\n"
+    assert "a-1234,,n,12345" in (project.root / "scores.csv").read_text()

@@ -165,3 +165,84 @@ def test_init_keeps_what_is_there(project):
     project.write("evals.yaml", "mine")
     assert "would overwrite" in project.cli("init", ".", code=2).stdout
     assert (project.path / "evals.yaml").read_text() == "mine"
+
+
+def test_an_asset_that_changes_during_the_run_blocks_the_rows_that_could_read_it(project):
+    data = project.write("../data", "frozen")
+    project.manifest(
+        project.traced("early"), project.traced("during", "go", depends_on=["early"]), project.traced("late")
+    )
+    project.write(
+        "config/config.yaml",
+        {"manifest": "evals.yaml", "assets": {"data": {"path": "../data", "rows": ["early", "during"]}}},
+    )
+    driver = project.start()
+    wait_until(lambda: project.starts()["during"])
+    data.write_text("edited")
+    project.open_gate()
+    assert driver.wait() == 1
+    assert [project.result(row_id)["outcome"] for row_id in ("early", "during", "late")] == [
+        "passed",
+        "blocked",
+        "passed",
+    ]
+    data.write_text("frozen")
+    project.run()
+    assert project.starts() == {"early": 1, "during": 2, "late": 1}
+
+
+def test_links_odd_folders_and_a_move_do_not_break_the_snapshot(project):
+    project.write(".gitignore", ".snakemake\n.hf_cache\n")
+    for name in ("lib/real.txt", "../outside.txt", ".hf_cache/model"):
+        project.write(name, "1")
+    (project.path / "absolute").symlink_to(project.path / "lib/real.txt")
+    (project.path / "outer").symlink_to("../outside.txt")
+    (project.path / "empty").mkdir()
+    project.manifest({"id": "a", "shell": "cd empty/.. && cat absolute outer .hf_cache/model", "secrets": ["LATE_KEY"]})
+    project.commit()
+    project.run(code=1)
+    for name in ("lib/real.txt", "../outside.txt"):
+        project.write(name, "2")
+    project.path = project.path.rename(project.path.with_name("moved"))
+    project.root, project.env["LATE_KEY"] = project.path / "runs/evals", "now-it-is-set"
+    project.run()
+    assert project.stdout("a") == "111"
+
+
+def test_reuse_sees_edits_behind_a_link_and_edits_that_were_undone(project):
+    project.write("../shared-code/lib.py", "1")
+    (project.path / "lib").symlink_to("../shared-code")
+    project.manifest({"id": "a", "command": "cat estimate_pi.py", "secrets": ["LATE_KEY"]})
+    project.commit()
+    project.run(snapshot="false", code=1)
+    project.write("estimate_pi.py", "edited")
+    project.env["LATE_KEY"] = "now-it-is-set"
+    project.run(snapshot="false")
+    project.git("checkout", "estimate_pi.py")
+    project.write("../shared-code/lib.py", "2")
+    assert "(lib, edits while evals ran in place)" in project.run(run_root="runs/b", reuse="runs/evals", code=1)
+    project.run(run_root="runs/b", reuse="runs/evals", reuse_reason="known")
+    assert not project.read("../b/eval_harness.json")["evalshard"]["code_verified"]
+
+
+def test_a_path_above_the_snapshot_is_refused(project):
+    project.write("../eval.py", "")
+    project.manifest({"id": "a", "command": "python3 ../eval.py"})
+    project.commit()
+    assert "row a: ../eval.py is outside the snapshot" in project.run(code=1)
+
+
+def test_a_providers_variables_and_limit_may_change_on_a_resume_but_not_its_targets(project):
+    def configure(**provider):
+        project.write(
+            "config/config.yaml", {"manifest": "m.csv", "providers": {"acme": {"targets": ["local"]} | provider}}
+        )
+
+    project.write("m.csv", "id,command,provider\na,true,acme\n")
+    project.env["ACME_KEY"] = "the-right-name"
+    configure(env=["ACEM_KEY"])
+    project.run(code=1)
+    configure(env=["ACME_KEY"], max_active=3)
+    assert "has changed (provider acme)" in project.run()
+    configure(targets=["slurm"])
+    assert "provider acme may now be called from other targets" in project.run(code=1)

@@ -82,6 +82,13 @@ def test_a_value_with_spaces_stays_one_argument_and_an_id_becomes_a_folder_name(
     assert found["use-org_a_b"].depends_on == ("fit-org_a_b",)
 
 
+def test_an_axis_may_have_a_dotted_name_and_a_row_may_depend_on_a_whole_matrix():
+    found = rows("""rows:
+      - {id: "e-{model.name}", matrix: {model.name: [a, b]}, command: "x {model.name} {print.it}"}
+      - {id: e-sum, command: x, depends_on: ["e-*"]}""")
+    assert (found["e-b"].command, found["e-sum"].depends_on) == (["x", "b", "{print.it}"], ("e-a", "e-b"))
+
+
 def test_yaml_anchors_and_merges_work():
     found = rows("rows:\n- &base {id: a, command: x, timeout_s: 1_000}\n- {<<: *base, id: b, scene: ~}")
     assert (found["b"].timeout_s, found["b"].scene) == (1000, "")
@@ -179,6 +186,10 @@ BAD = [
     ("rows: [{id: a, command: [x, {row_dir}]}]", "put it in quotes"),
     ("rows: [{id: a, command: 'x\u00a0y'}]", "no-break space"),
     ("rows: [{id: a, command: 'x “y z”'}]", "double quotation mark"),
+    ("rows: [{id: a, command: 'X=1 y'}]", "put `env` before"),
+    ("rows: [{id: a, command: 'x {lr:.2f}', matrix: {lr: [1]}}]", "cannot be formatted"),
+    ("rows: [{id: a, command: 'x {2d}', matrix: {2d: [1]}}]", "cannot be an axis"),
+    ("rows: [{id: a, command: x, depends_on: ['e-*']}]", r"depends on `e-\*`, which is missing"),
     ("rows: [{id: a, command: x, shell: y}]", "exactly one of"),
     ("rows: [{id: a, command: x, timeout_s: 10m}]", "`timeout_s`: expected a number"),
     ("rows: [{id: a, command: x, matrix: {v: []}}]", "has no values"),

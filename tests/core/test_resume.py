@@ -12,6 +12,18 @@ import pytest
 from evalshard.run import Run
 from project import BIN, wait_until
 
+# Stands in for the audit of a large run.
+SLOW_AUDIT = """
+import os, time
+from evalshard import reopen
+def restore(run, real=reopen.restore):
+    open("../trace/auditing", "w").close()
+    while not os.path.exists("../trace/audited"):
+        time.sleep(0.05)
+    return real(run)
+reopen.restore = restore
+"""
+
 
 def pack(project):
     """Rows of which the first shard holds r0, then `held`, then more."""
@@ -137,7 +149,8 @@ def test_what_is_deleted_is_restored_or_run_again(project):
     (project.root / "rows/a/row_result.json").unlink()
     shutil.rmtree(project.root / "rows/b")
     shutil.rmtree(project.root / "ops/markers")
-    for row_id, name in (("c", "row_result.json"), ("d", "stdout.log")):
+    (project.root / "rows/d/stdout.log").unlink()
+    for row_id, name in (("c", "row_result.json"), ("c", "stderr.log"), ("d", "stdout.log")):
         next(project.root.glob(f"ops/attempts/*/rows/{row_id}/{name}")).unlink()
     (project.root / f"ops/attempts/{project.result('e')['shard_id']}.1/marker.json").unlink()
     project.cli("check", project.root, code=3)
@@ -251,3 +264,45 @@ def test_a_stock_executor_gives_the_same_verified_evidence(project):
     project.run("--cores", "2")
     assert project.stdout("use") == "42\n"
     project.cli("check", project.root, code=0)
+
+
+def test_stopping_a_copy_of_a_live_run_spares_the_original(project):
+    project.manifest(project.traced("a", "go"))
+    driver = project.start()
+    wait_until(lambda: project.starts() and project.receipts("submitted"))
+    project.cli("stop", shutil.copytree(project.root, project.path.parent / "backup"), code=0)
+    project.open_gate()
+    assert (driver.wait(), project.starts()) == (0, {"a": 1})
+
+
+@pytest.mark.parametrize("way", ["signal", "stop"])
+def test_a_resume_can_be_stopped_while_it_is_still_verifying(project, way):
+    project.manifest(project.traced("held", "go"))
+    driver = project.start()
+    worker = worker_of(project)
+    driver.kill()
+    driver.wait()
+    project.write("Snakefile", f"exec({SLOW_AUDIT!r})\n" + (project.path / "Snakefile").read_text())
+    again = project.start()
+    wait_until((project.trace / "auditing").exists)
+    if way == "signal":
+        again.terminate()
+    else:
+        with subprocess.Popen([BIN / "evalshard", "stop", project.root]) as stop:
+            wait_until(lambda: project.receipts("halt"))
+            project.open_gate("audited")
+        assert stop.returncode == 0
+    assert (again.wait(), "stopped 1 task" in again.log.read_text()) == (143, True)
+    wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_live_task_is_adopted_although_its_pool_has_left_the_site(project):
+    project.manifest(project.traced("held", "go"))
+    driver = project.start()
+    worker_of(project)
+    driver.kill()
+    driver.wait()
+    project.site(other={"backend": "local"})
+    project.open_gate()
+    project.run()
+    assert project.starts() == {"held": 1}

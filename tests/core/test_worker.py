@@ -143,6 +143,9 @@ def test_credentials_are_told_from_settings():
     settings = ["ACME_MODEL", "TOKENIZERS_PARALLELISM", "MAX_TOKENS", "EOS_TOKEN", "HF_TOKEN_PATH", "PATH", "KEYBOARD"]
     environ = dict.fromkeys(secret + settings, "some-long-value") | {"VLLM_API_KEY": "EMPTY"}
     assert list(credentials(environ, ["DECLARED", "ACME_MODEL", "VLLM_API_KEY"])) == secret
+    keys = dict.fromkeys(["HF_TOKEN_WRITE", "OPENAI_KEY_PROD", "OPENAI_API_KEYS"], "sk-0123456789abc")
+    declared = {"ACME_MODEL_ID": "gpt-4o-mini-2024", "ACME_TEMPERATURE": "0.75", "ACME_SEED": "12345678"}
+    assert credentials(keys | declared | {"AUTH_MODE": "interactive", "MAX_TOKENS": "4096"}, declared) == keys
 
 
 def ranks(worker, script):

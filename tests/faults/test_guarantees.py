@@ -63,8 +63,8 @@ BREAKS = {
     ),
     "10 no substitutes": (
         "assets.py",
-        "elif asset.sha256 and now.sha256 != asset.sha256:",
-        "elif False:",
+        "if asset.sha256 and now.sha256 != asset.sha256:",
+        "if False:",
         "core/test_freeze.py::test_a_missing_or_wrong_asset_blocks_its_rows_until_it_is_right",
     ),
 }

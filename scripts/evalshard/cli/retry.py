@@ -22,6 +22,8 @@ def main(args: Namespace) -> int:
     run.ledger.refresh()
     row_ids = retry(run, args.rows, run.mask.whole(args.reason.encode(errors="replace")).decode())
     print(f"The next snakemake command runs {count(len(row_ids), 'row')} again: {some(row_ids)}")
+    if run.plan.code.snapshot_sha256:
+        print(f"They run the frozen code. To run a fix, start a new run with reuse={args.run} and a reuse_reason.")
     if marked := [row_id for row_id in row_ids if row_id in run.retried]:
         print(f"The thing under test had failed in {some(marked)}, so this run will not count as a complete baseline.")
     return 0

@@ -5,11 +5,10 @@ import signal
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from evalshard import assets, files
+from evalshard import files
 from evalshard.config import Config
 from evalshard.errors import Refusal, say, suggest
 from evalshard.lifecycle import Lifecycle
-from evalshard.lifecycle.readiness import asset_obstacle
 from evalshard.run import Run
 from evalshard.site import Site, saved_site
 
@@ -32,10 +31,8 @@ def main(args: Namespace) -> int:
     pool = saved_site(run.layout).pools.get(shard.pool)
     if not pool or pool.backend != "stock":
         raise Refusal(f"shard {args.shard} is placed on pool {shard.pool}; run it with that pool's profile")
-    _, faults = assets.freeze(run.plan.assets, Path(run.plan.code.workdir), run.plan.assets)
     config = Config(manifest=run.plan.manifest_name, secrets=run.plan.secrets)
-    site, obstacles = Site(pools={shard.pool: pool}), [asset_obstacle(run, faults)]
-    lifecycle = Lifecycle(run, config, site, shards=[shard], obstacles=obstacles, retries=0)
+    lifecycle = Lifecycle(run, config, Site(pools={shard.pool: pool}), shards=[shard], retries=0)
     endings: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: endings.put(Refusal(f"shard {shard.shard_id} was interrupted")))

@@ -1,5 +1,6 @@
 """evalshard stop"""
 
+import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from evalshard.records import Receipt
 from evalshard.run import Run, take_lock
 from evalshard.site import saved_site
 
+ASK_AGAIN_S = 5.0
+
 
 def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", type=Path)
@@ -20,10 +23,14 @@ def arguments(parser: ArgumentParser) -> None:
 
 def main(args: Namespace) -> int:
     run = Run.open(args.run)
-    if files.is_locked(run.layout.lock):
-        # Through the ledger, because the driver may be on another login node.
-        run.ledger.append(Receipt(event="halt"), durable=True)
-    take_lock(run.layout, args.wait)
+    deadline, ask_at = time.monotonic() + args.wait, 0.0
+    while files.is_locked(run.layout.lock) and time.monotonic() < deadline:
+        # Through the ledger, as the driver may be on another login node; and again, as it may have been starting.
+        if time.monotonic() >= ask_at:
+            run.ledger.append(Receipt(event="halt"), durable=True)
+            ask_at = time.monotonic() + ASK_AGAIN_S
+        time.sleep(0.05)
+    take_lock(run.layout)
     run.ledger.refresh()
     busy = [each for each in (run, *probe_runs(run.layout)) if any(map(each.history.live, each.shards))]
     if not busy:
@@ -34,6 +41,6 @@ def main(args: Namespace) -> int:
 def _stop(run: Run, wait_s: float) -> int:
     shards = [shard for shard in run.plan.shards if run.history.live(shard.shard_id)]
     lifecycle = Lifecycle(run, Config(manifest=run.plan.manifest_name), saved_site(run.layout), shards=shards)
-    outcome = lifecycle.stop_all(lambda error: say(f"evalshard: {explain(error)}"), wait_s)
+    outcome = lifecycle.halt(lambda _: True, wait_s, serve=lambda error: say(f"evalshard: {explain(error)}"))
     print(f"{outcome[0].upper()}{outcome[1:]}. The same snakemake command carries on.")
     return 0 if lifecycle.is_idle else 1

@@ -11,9 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from evalshard import plan
 from evalshard.config import Config
-from evalshard.errors import Refusal, count, say, some
+from evalshard.errors import count, say, some
 from evalshard.lifecycle.admission import Admission, Claims
 from evalshard.lifecycle.dispatcher import Dispatcher
+from evalshard.lifecycle.inputs import Inputs
+from evalshard.lifecycle.outputs import Output
 from evalshard.lifecycle.readiness import Obstacle, Readiness
 from evalshard.lifecycle.settle import AUTOMATIC_RETRIES, merge
 from evalshard.publish import publish
@@ -44,7 +46,8 @@ class Lifecycle:
         self.run, self.config, self.site = run, config, site
         self.shards = run.plan.shards if shards is None else shards
         self.environ, self.retries, self.clock, self.tell = dict(environ), retries, clock, tell
-        self.readiness = Readiness(run, config, site, obstacles)
+        self.inputs = Inputs(run)
+        self.readiness = Readiness(run, config, site, [self.inputs.obstacle, *obstacles])
         self.admission = Admission(self._wake_all)
         self.halting = False
         self.offered: dict[str, Callable[[], None]] = {}
@@ -58,10 +61,6 @@ class Lifecycle:
             for producer in run.producers(shard):
                 self._consumers[producer].append(shard)
             if run.history.live(shard.shard_id):
-                if shard.pool not in site.pools:
-                    raise Refusal(
-                        f"{shard.shard_id} has a live task on pool {shard.pool}; put that pool back in the site"
-                    )
                 self.dispatchers[shard.pool].adopt(shard)
 
     def _uses(self, pool: str) -> bool:
@@ -97,7 +96,9 @@ class Lifecycle:
     def finish(self, shard: Shard, known: Mapping[str, Proof]) -> None:
         proofs = publish(self.run, shard.shard_id, known)
         if shard.shard_id in self._consumers:
-            self.readiness.outputs.update((row_id, proof.result.artifacts) for row_id, proof in proofs.items())
+            self.readiness.outputs.update(
+                (row_id, Output(row_id, proof.result.artifacts)) for row_id, proof in proofs.items()
+            )
         self.offered[shard.shard_id]()
 
     def expect_consumers(self, producer: Shard) -> None:
@@ -130,17 +131,19 @@ class Lifecycle:
             self._threads[name] = threading.Thread(target=loop, args=(dispatcher,), daemon=True, name=f"pool {name}")
             self._threads[name].start()
 
-    def halt(
-        self, stop: Callable[[str], bool], wait_s: float, before_waiting: Callable[[], None] = lambda: None
-    ) -> str:
-        """Send nothing more, and stop the tasks of the pools that `stop` picks. Says what became of the tasks."""
+    def halt(self, stop: Callable[[str], bool], wait_s: float, serve: Callable[[Exception], None] | None = None) -> str:
+        """Send nothing more, and stop the tasks of the pools that `stop` picks. Says what became of the tasks.
+
+        A lifecycle that was made only for this has no threads yet; `serve` starts them, and hears of their errors.
+        """
         chosen = {name: each.tracker for name, each in self.dispatchers.items() if stop(name)}
         before = sum(len(tracker.live) for tracker in chosen.values())
         for tracker in chosen.values():
             tracker.stopping, tracker.polls.due, tracker.sends.due = True, 0, 0
         self.halting = True
         self._wake_all()
-        before_waiting()
+        if serve:
+            self.serve(serve)
         deadline = time.monotonic() + wait_s
         for name in chosen.keys() & self._threads.keys():
             self._threads[name].join(max(0, deadline - time.monotonic()))
@@ -151,10 +154,6 @@ class Lifecycle:
             + [f"not yet known to have ended: {some(stuck)}"] * bool(stuck)
             + [f"left {count(left, 'remote task')} running"] * bool(left)
         )
-
-    def stop_all(self, on_error: Callable[[Exception], None], wait_s: float) -> str:
-        """For a lifecycle that was made only to stop what it adopts."""
-        return self.halt(lambda _: True, wait_s, before_waiting=lambda: self.serve(on_error))
 
     @property
     def is_idle(self) -> bool:

@@ -40,6 +40,7 @@ class Dispatcher:
             clock=lifecycle.clock,
             tell=lifecycle.tell,
             closed=self._closed,
+            spoilt=lifecycle.inputs.spoilt,
         )
         self.routes = Routes(self)
         self._proofs: dict[str, dict[str, Proof]] = defaultdict(dict)

@@ -1,19 +1,18 @@
 """Whether a row may be sent now: its producers, its inputs, its secrets, its assets and its pool."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-from evalshard import assets
 from evalshard.audit import verify_shard
 from evalshard.backends.base import Refused
 from evalshard.config import Config
+from evalshard.lifecycle.outputs import Output
 from evalshard.lifecycle.settle import ENVIRONMENT_BLOCKED
 from evalshard.manifest.model import Row, input_name
 from evalshard.plan import DEPENDENCY_BLOCKED, NO_POOL, objection
 from evalshard.records import Ruling, Shard
 from evalshard.run import Run
 from evalshard.site import Site
-from evalshard.worker import evidence
 
 # Asked for each row and its pool's name when its shard becomes ready, and again just before it is sent.
 Obstacle = Callable[[Row, str], Refused | None]
@@ -29,20 +28,11 @@ def blocked(row_ids: Sequence[str], refused: Refused, category: str = ENVIRONMEN
     )
 
 
-def asset_obstacle(run: Run, faults: Mapping[str, str]) -> Obstacle:
-    faulty = {name: run.plan.assets[name] for name in faults}
-
-    def check(row: Row, _pool: str) -> Refused | None:
-        return next((Refused(faults[name]) for name in assets.used_by(row.id, faulty)), None)
-
-    return check
-
-
 class Readiness:
     def __init__(self, run: Run, config: Config, site: Site, obstacles: Sequence[Obstacle]) -> None:
         self.run, self.config, self.site, self.obstacles = run, config, site, obstacles
         # The verified files of each producer; None if its evidence does not hold.
-        self.outputs: dict[str, Mapping[str, str] | None] = {}
+        self.outputs: dict[str, Output | None] = {}
 
     def review(self, shard: Shard) -> tuple[list[Ruling], dict[str, str]]:
         """Rulings for the open rows that cannot be sent, and the path of each input of the others."""
@@ -55,14 +45,17 @@ class Readiness:
                 rulings.append(blocked([row.id], refused))
                 continue
             for producer, file in row.inputs:
-                name = self._resolve(producer, file)
+                output = self._output(producer)
+                name = output and output.find(file, last_of_several=self.run.plan.manifest_kind == "roboclaws")
                 if name is None:
                     detail = (
                         f"{input_name(producer, file)}: row {producer} passed, but left no one such file in its row_dir"
                     )
                     rulings.append(Ruling(row_ids=(row.id,), outcome="failed", failure_class="harness", detail=detail))
                     break
-                inputs[input_name(producer, file)] = str(self.run.layout.rows.absolute() / producer / name)
+                # The attempt's own file, so that a consumer that changes it cannot go unnoticed.
+                folder = self.run.layout.attempt_rows(*self.run.history.source[producer].key).absolute()
+                inputs[input_name(producer, file)] = os.path.normpath(f"{folder}/{producer}/{name}")
         return rulings, inputs
 
     def _against_all(self, shard: Shard) -> tuple[Refused, str] | None:
@@ -84,21 +77,8 @@ class Readiness:
             return Refused(f"{', '.join(absent)} must be set in the environment"), category
         return None
 
-    def _output(self, producer: str) -> Mapping[str, str] | None:
+    def _output(self, producer: str) -> Output | None:
         if producer not in self.outputs:
             proof = verify_shard(self.run, self.run.shard_of[producer])[0].get(producer)
-            self.outputs[producer] = proof.result.artifacts if proof else None
+            self.outputs[producer] = Output(producer, proof.result.artifacts) if proof else None
         return self.outputs[producer]
-
-    def _resolve(self, producer: str, file: str) -> str | None:
-        """The file or folder of that name, or else the only one that ends so. Roboclaws takes the last of several."""
-        output, file = self._output(producer) or {}, os.path.normpath(file)
-        if output.get(file, "").startswith(evidence.LINK):
-            target = os.path.normpath(os.path.join(os.path.dirname(file), output[file].removeprefix(evidence.LINK)))
-            folder = f"{(self.run.row_dir(producer) or self.run.layout.rows).absolute()}/"
-            file = target.removeprefix(folder)  # What a link names outside the row's folder was never verified.
-        real = sorted(name for name, digest in output.items() if not digest.startswith(evidence.LINK))
-        if file == "." or any(name == file or name.startswith(f"{file}/") for name in real):
-            return file
-        deeper = [name for name in real if name.endswith(f"/{file}")]
-        return deeper[-1] if len(deeper) == 1 or (deeper and self.run.plan.manifest_kind == "roboclaws") else None

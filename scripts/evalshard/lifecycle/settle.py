@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -13,9 +13,9 @@ from evalshard.backends.base import Status
 from evalshard.history import Attempt
 from evalshard.journal import Journal
 from evalshard.lifecycle.judge import judge
-from evalshard.records import FailureClass, Receipt, Ruling, Spec
+from evalshard.records import FailureClass, Receipt, RowResult, Ruling, Spec
 from evalshard.run import Run
-from evalshard.verify import Findings, Proof, restore_results, verify_attempt
+from evalshard.verify import Findings, Proof, restore_files, verify_attempt
 from evalshard.worker import evidence
 
 USER = "user"
@@ -48,11 +48,18 @@ def seal(run: Run, attempt: Attempt, reason: str) -> dict[str, str]:
     }
 
 
-def settle(run: Run, attempt: Attempt, status: Status, *, retries: int = AUTOMATIC_RETRIES) -> Settlement:
+def settle(
+    run: Run,
+    attempt: Attempt,
+    status: Status,
+    *,
+    retries: int = AUTOMATIC_RETRIES,
+    spoilt: Callable[[RowResult], str] | None = None,
+) -> Settlement:
     cause, reason = (attempt.stop.cause, attempt.stop.reason) if attempt.stop else (status.cause, status.reason)
     sealed = seal(run, attempt, reason)
     found = verify_attempt(run, attempt, sealed)
-    if restore_results(run, attempt, found.problems):
+    if restore_files(run, attempt, found.problems):
         found = verify_attempt(run, attempt, sealed)
     # Missing files make a row unfinished. Anything else that is wrong rejects it; a foreign row rejects them all.
     problems = tuple(problem for problem in found.problems if problem.kind != "missing")
@@ -74,7 +81,10 @@ def settle(run: Run, attempt: Attempt, status: Status, *, retries: int = AUTOMAT
             killed[row_id] = proof.result.detail
             continue
         proofs[row_id] = proof
-        rulings += filter(None, [judge(run, proof.result, f"{folder}/{row_id}")])
+        if spoilt and (why := spoilt(proof.result)):
+            rulings += _losses([row_id], "blocked", why)
+        elif ruling := judge(run, proof.result, f"{folder}/{row_id}"):
+            rulings.append(ruling)
     unfinished = [row_id for row_id in everyone if row_id not in proofs and row_id not in rejected]
     at_fault = _at_fault(run, attempt, unfinished, found, cause)
     spared = cause in ("", "infrastructure", "preemption")

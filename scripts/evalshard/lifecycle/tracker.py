@@ -15,7 +15,7 @@ from evalshard.history import Attempt
 from evalshard.journal import Journal
 from evalshard.lifecycle.readiness import blocked
 from evalshard.lifecycle.settle import USER, settle
-from evalshard.records import Marker
+from evalshard.records import Marker, RowResult
 from evalshard.run import Run
 from evalshard.verify import Proof
 from evalshard.worker import evidence
@@ -70,6 +70,7 @@ class Tracker:
     tell: Callable[[str], None]
     # Called when a task is no longer ours to follow, with its rows' verified results.
     closed: Callable[[Live, dict[str, Proof]], None]
+    spoilt: Callable[[RowResult], str]
     live: dict[str, Live] = field(default_factory=dict)
     refusal: Refused | None = None
     stopping: bool = False
@@ -260,7 +261,9 @@ class Tracker:
         marker = (live.task.folder / evidence.MARKER).exists()
         if patient and not marker and not (live.status.cause or live.attempt.stop):
             return
-        settlement = settle(self.run, live.attempt, live.status, retries=self.retries)
+        # A task elsewhere read staged copies, which it verified itself.
+        spoilt = self.spoilt if live.task.spec.cwd == str(self.run.workdir) else None
+        settlement = settle(self.run, live.attempt, live.status, retries=self.retries, spoilt=spoilt)
         if patient and settlement.lacks_files:
             live.collect_at = self.clock() + 0.5
             return

@@ -3,7 +3,9 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,9 @@ from msgspec.structs import replace
 from evalshard import documents
 from evalshard.errors import Refusal, suggest
 from evalshard.manifest.forms import Document, Entry, Provider, Range, Value
+from evalshard.manifest.graph import matching
 from evalshard.manifest.model import MAX_COMMAND_BYTES, MAX_ROWS, SMALLEST, Call, Row, narrow
-from evalshard.manifest.template import BadTemplate, Template, folder_name, split
+from evalshard.manifest.template import BadTemplate, Template, folder_name, is_name, split
 
 RESERVED = ("row_id", "row_dir")
 _EMPTY = Template("", ())
@@ -35,7 +38,8 @@ def read_rows(raw: Any, path: Path, providers: Mapping[str, Provider], places: S
         place = places[number] if places else f"row {number + 1}"
         where = f"{path}: {place}" + (f" ({name})" if name and isinstance(name, str) else "")
         entry = _entry(item, defaults, where)
-        axes = {axis: _values(axis, values, where) for axis, values in entry.matrix.items()}
+        text = f"{entry.id} {entry.command} {entry.shell}"
+        axes = {axis: _values(axis, values, where, f"{{{axis}}}" in text) for axis, values in entry.matrix.items()}
         copies = math.prod(map(len, axes.values()))
         total, size = total + copies, size + copies * _longest_command(entry, axes)
         if total <= MAX_ROWS and size > MAX_COMMAND_BYTES:
@@ -111,9 +115,9 @@ def _text(value: Value) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _values(axis: str, values: Value | tuple[Value, ...] | Range, where: str) -> Sequence[str] | range:
-    if axis in RESERVED:
-        raise Refusal(f"{where}: `{axis}` cannot be an axis; rename it")
+def _values(axis: str, values: Value | tuple[Value, ...] | Range, where: str, used: bool) -> Sequence[str] | range:
+    if axis in RESERVED or (used and not is_name(axis)):
+        raise Refusal(f"{where}: `{axis}` cannot be an axis; rename it, starting with a letter")
     found: Sequence[str] | range
     if isinstance(values, Range):
         if not values.range or values.range[2:] == (0,) or max(map(abs, values.range)) >= 1 << 62:
@@ -163,6 +167,8 @@ def _expand(
         argv = [Template(word, in_commands) for word in words]
     if not argv:
         raise BadTemplate("`command` is empty")
+    if not entry.shell and argv[0].parts and re.match(r"\w+=", str(argv[0].parts[0])):
+        raise BadTemplate("no shell sees `command`, so it cannot begin with NAME=value; put `env` before that")
     depends_on, needs = ([Template(text, names) for text in texts] for texts in (entry.depends_on, entry.needs))
     texts = (entry.scene, entry.scores, entry.provider, entry.concurrency_group)
     scene, scores, provider, group = (Template(text, names) if text else _EMPTY for text in texts)
@@ -170,9 +176,17 @@ def _expand(
     resources = None if entry.resources == SMALLEST else entry.resources
     if "gpu" in entry.needs and not entry.resources.gpus:
         resources = replace(entry.resources, gpus=1)
+
+    @cache
+    def producers_named(text: str) -> list[str]:
+        found = matching(list(row_ids), "*".join(map(folder_name, text.split("*")))) if "*" in text else []
+        return [each for each in found if each not in itself] or [text if "*" in text else folder_name(text)]
+
+    itself = {row_id for row_id, _ in combinations} if depends_on else set()
     for row_id, own in combinations:
         values = {**own, "row_id": row_id}
-        producers = list(dict.fromkeys(folder_name(each.fill(values)) for each in depends_on)) if depends_on else []
+        named = (producer for each in depends_on for producer in producers_named(each.fill(values)))
+        producers = list(dict.fromkeys(named)) if depends_on else []
         called = provider.fill(values)
         if called and called not in calls:
             raise BadTemplate(

@@ -10,12 +10,13 @@ from evalshard.errors import closest, suggest
 from evalshard.manifest.model import input_name
 from evalshard.worker import slots
 
-_NAME = r"[^\W\d][\w -]*"
+_NAME = r"[^\W\d][\w ./-]*"
 _TOKEN = re.compile(
     rf"\{{\{{(?P<literal>{_NAME})\}}\}}"
     rf"|\$\{{(?P<row>(?:[^{{}}:$]|\{{{_NAME}\}})+):(?P<file>(?:[^{{}}]|\{{{_NAME}\}})+)\}}"
     rf"|(?<!\$)\{{(?P<name>{_NAME})\}}"
 )
+_FORMATTED = re.compile(rf"(?<!\$)\{{({_NAME}):[\d.<>^]*[dfegs%]\}}")
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|\$\{[^}]*\}""", re.DOTALL)
 _OPERATOR = re.compile(r"\|\|?|>>?|&&|(?<!\S)[<&](?!\S)|;(?!\S)")
 _LOOKALIKE = re.compile("[\u00a0\u202f\u3000\u2018\u2019\u201c\u201d]")
@@ -39,6 +40,10 @@ class Reference(NamedTuple):
     context: str
 
 
+def is_name(text: str) -> bool:
+    return bool(re.fullmatch(_NAME, text))
+
+
 def folder_name(text: str) -> str:
     return _UNFIT.sub("_", unicodedata.normalize("NFC", text))
 
@@ -49,6 +54,11 @@ class Template:
     def __init__(self, text: str, names: Collection[str], *, shell: bool = False) -> None:
         if "\0" in text:
             raise BadTemplate("a NUL character cannot be passed to a program; remove it")
+        for match in _FORMATTED.finditer(text) if ":" in text else ():
+            if match[1] in names:
+                raise BadTemplate(
+                    f"{match[0]}: values cannot be formatted; write {{{match[1]}}}, and its values as wanted"
+                )
         self.parts: list[str | Field | Reference] = []
         end = 0
         for match in _TOKEN.finditer(text) if "{" in text else ():
@@ -85,7 +95,8 @@ def _part(match: re.Match[str], names: Collection[str], context: str) -> str | F
         return Reference(Template(match["row"], inner), Template(match["file"], inner), context)
     if name in names:
         return slots.slot(slots.ROW_DIR, context) if name == "row_dir" else Field(name, context)
-    if " " in name:
+    # jq and awk have such braces too.
+    if re.search("[ ./]", name) and not closest(name, names, 0.8):
         return match[0]
     raise BadTemplate(f"unknown placeholder {{{name}}}; {suggest(name, names)} (write {{{{{name}}}}} for the text)")
 

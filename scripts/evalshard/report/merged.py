@@ -27,7 +27,9 @@ def document(collected: Collected) -> dict[str, Any]:
         counts=collection.counts,
         parallel=collection.parallel,
         code_commit=plan.code.commit,
-        code_verified=bool(plan.code.snapshot_sha256) and not any(collection.snapshot_leftovers.values()),
+        code_verified=bool(plan.code.snapshot_sha256)
+        and not any(collection.snapshot_leftovers.values())
+        and not (plan.reuse and plan.reuse.row_ids and plan.reuse.unverified),
         source_manifest_sha256=plan.source_manifest_sha256,
         latency_comparable=plan.purpose == "latency",
     )

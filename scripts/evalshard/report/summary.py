@@ -131,6 +131,8 @@ def cautions(collected: Collected) -> Iterator[str]:
     if plan.reuse:
         reused = sum(bool(result.reused_from) for result in collected.results.values())
         yield f"{count(reused, 'row')} reused from {plan.reuse.run_id}."
+        if plan.reuse.unverified and reused and plan.code.snapshot_sha256:
+            yield "Their code is unverified: they ran in place."
         if plan.reuse.code_changes and reused:
             yield f"They were taken across a code change ({some(plan.reuse.code_changes)}). Reason: {plan.reuse.reason}"
 

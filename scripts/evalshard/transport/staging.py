@@ -175,7 +175,8 @@ class Stager:
         inputs = {}
         for slot, path in spec.inputs.items():
             producer = _producer(slot)
-            name = os.path.relpath(path, self.layout.rows.absolute() / producer)
+            parts = Path(path).relative_to(self.layout.root.absolute()).parts
+            name = Path(*parts[parts.index(self.layout.rows.name) + 2 :])
             inputs[slot] = os.path.normpath(f"{self._path(self.output(producer))}/{name}")
         return replace(spec, cwd=self._path(self.code), out=out, inputs=inputs)
 

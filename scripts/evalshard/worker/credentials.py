@@ -18,6 +18,13 @@ SETTING_NAME = re.compile(
     r"|(^|_)(EOS|BOS|PAD|UNK|SEP|MASK|STOP)_TOKEN$|(^|_)(PUBLIC|GPG|SORT|CACHE|METRIC|INPUT|OUTPUT|ANSWER)_KEY$",
     re.IGNORECASE,
 )
+# Where such a word is only part of a name, the value must also look like a key.
+CREDENTIAL_WORD = re.compile(r"(^|_)(TOKENS?|(API_?)?KEYS?|SECRETS|AUTH)(_|$)", re.IGNORECASE)
+KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?!.*://)\S{12,}")
+SETTING_WORD = re.compile(
+    r"(^|_)(MODELS?|DEPLOYMENT|ENGINE|REGION|VERSION|EFFORT|MODE|FORMAT|TYPE)(_|$)", re.IGNORECASE
+)
+NUMBER = re.compile(r"-?[\d.]{1,11}")
 ENDPOINT_NAME = re.compile(r"(^|_)(URL|URI|ENDPOINT|HOST|BASE)$", re.IGNORECASE)
 # What people give a local server that checks no key.
 PLACEHOLDERS = {"empty", "none", "null", "dummy", "test", "unused", "true", "false", "placeholder", "not-needed"}
@@ -31,10 +38,13 @@ def credentials(environ: Mapping[str, str], declared: Iterable[str] = ()) -> dic
     found = {}
     for name, value in environ.items():
         value = value.strip()
-        if name in declared:
-            secret = len(value) >= SHORTEST_DECLARED
+        if CREDENTIAL_NAME.search(name):
+            secret = len(value) >= (SHORTEST_DECLARED if name in declared else SHORTEST_GUESSED)
+        elif CREDENTIAL_WORD.search(name) and KEY_LIKE.fullmatch(value):
+            secret = True
         else:
-            secret = len(value) >= SHORTEST_GUESSED and bool(CREDENTIAL_NAME.search(name))
+            setting = SETTING_WORD.search(name) or NUMBER.fullmatch(value)
+            secret = name in declared and len(value) >= SHORTEST_DECLARED and not setting
         if (
             secret
             and value.lower() not in PLACEHOLDERS

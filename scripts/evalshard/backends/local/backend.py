@@ -20,7 +20,7 @@ from evalshard.worker import evidence
 from evalshard.worker.processes import GRACE_S
 
 LOCK = "task.lock"
-_MARK = "EVALSHARD_TASK"
+_MARK = "EVALSHARD_LOCAL_TASK"
 
 
 class LocalBackend(Backend):
@@ -53,7 +53,7 @@ class LocalBackend(Backend):
                         stdin=lock,
                         stdout=log,
                         stderr=log,
-                        env=environ | {_MARK: task.name},
+                        env=environ | {_MARK: _mark(task)},
                         start_new_session=True,
                     )
             finally:
@@ -102,12 +102,17 @@ def _signal(processes: Iterable[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
+def _mark(task: Task) -> str:
+    """With its folder's inode, which a move keeps and a copy does not: stopping a backup must spare the original."""
+    return f"{task.name}:{task.folder.stat().st_ino if task.folder.exists() else 0}"
+
+
 def _marked(task: Task) -> list[psutil.Process]:
     """Found by a variable that names the task, because process IDs are reused."""
-    found = []
+    found, mark = [], _mark(task)
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if process.environ().get(_MARK) == task.name:
+            if process.environ().get(_MARK) == mark:
                 found.append(process)
     return found
 

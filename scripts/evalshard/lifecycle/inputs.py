@@ -1,0 +1,56 @@
+"""Watches what rows read outside the snapshot: assets, and code too large to copy."""
+
+import threading
+import time
+from pathlib import Path
+
+from evalshard import assets, files
+from evalshard.backends.base import Refused
+from evalshard.manifest.model import Row
+from evalshard.records import FrozenAsset, RowResult
+from evalshard.run import Run
+from evalshard.snapshot import Listing
+
+# Looking at a large folder is slow, so it may take only this share of the time.
+SHARE_OF_TIME = 0.05
+ALWAYS_BELOW_S = 0.002
+
+
+class Inputs:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._frozen = dict(run.plan.assets)
+        if run.plan.code.snapshot_sha256:
+            listing = files.read(run.layout.code_listing, Listing)
+            large = [name for name in listing.linked if name in listing.code]
+            self._frozen |= {f"./{name}": FrozenAsset(path=name, sha256=listing.code[name]) for name in large}
+        self._seen = dict(self._frozen)
+        self._due = 0.0
+        self._lock = threading.Lock()
+
+    def _faults(self, row_id: str) -> list[tuple[str, FrozenAsset]]:
+        with self._lock:
+            if time.monotonic() >= self._due:
+                began, before, workdir = time.monotonic(), self._seen, Path(self.run.plan.code.workdir)
+                self._seen = {name: assets.measure(each, workdir, before[name]) for name, each in self._frozen.items()}
+                cost = time.monotonic() - began
+                # Hashing a change is paid once, and says nothing of what the next look costs.
+                if cost > ALWAYS_BELOW_S and self._seen == before:
+                    self._due = began + cost / SHARE_OF_TIME
+            seen = self._seen
+        faults = [(assets.fault(self._frozen[name], seen[name]), name) for name in seen]
+        return [(text, seen[name]) for text, name in faults if text and assets.used_by(row_id, {name: seen[name]})]
+
+    def obstacle(self, row: Row, _pool: str) -> Refused | None:
+        return next((Refused(text) for text, _ in self._faults(row.id)), None) if self._frozen else None
+
+    def spoilt(self, result: RowResult) -> str:
+        """Why the row may not have read what was frozen; empty if it did."""
+        for text, asset in self._faults(result.row_id) if self._frozen and result.finished_at else ():
+            times = [
+                path.stat().st_ctime for path in assets.members(Path(self.run.plan.code.workdir, asset.path)).values()
+            ]
+            since = min((each for each in times if each > files.seconds(self.run.plan.created_at)), default=0)
+            if result.finished_at and 0 < since <= files.seconds(result.finished_at):
+                return f"{text}; it changed before the row ended"
+        return ""
