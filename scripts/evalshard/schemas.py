@@ -50,12 +50,12 @@ def generate() -> dict[str, bytes]:
 def _site() -> dict[str, Any]:
     backends = [name for name in POOL_TYPES if name != "stock"]
     (site, *pools), definitions = msgspec.json.schema_components([SiteFile, *map(pool_type, backends)])
-    for backend in backends:
-        properties = definitions[pool_type(backend).__name__]["properties"]
-        for key, schema in properties.items():
-            variable = {"type": "string", "pattern": r"\$\{"}
+    for name, definition in definitions.items():
+        for key, schema in definition["properties"].items() if name != "SiteFile" else ():
             notes = {note: schema.pop(note) for note in ("description", "default") if note in schema}
-            properties[key] = notes | ({"const": backend} if key == "backend" else {"anyOf": [schema, variable]})
+            definition["properties"][key] = notes | {"anyOf": [schema, {"type": "string", "pattern": r"\$\{"}]}
+    for backend in backends:
+        definitions[pool_type(backend).__name__]["properties"]["backend"] = {"const": backend}
     definitions["SiteFile"]["properties"]["pools"]["additionalProperties"] = {"oneOf": pools}
     return site | {"$defs": definitions}
 
