@@ -1,15 +1,19 @@
 """A project on a SLURM lab, whose commands are counted and can be made to misbehave."""
 
 import shlex
+import threading
 
 from project import Project, wait_until
 
 COMMANDS = ("sbatch", "squeue", "sacct", "scontrol", "scancel", "sinfo", "sacctmgr")
+# Making a project redirects stdout, which two threads must not do at once.
+_INIT = threading.Lock()
 
 
 class SlurmProject(Project):
     def __init__(self, path, lab):
-        super().__init__(path, "slurm")
+        with _INIT:
+            super().__init__(path, "slurm")
         self.lab, self.faults = lab, path.parent / "faults"
         self.faults.mkdir()
         self.env |= {

@@ -1,5 +1,7 @@
 """No answer is not an answer. These labs are their own, and forget a job as soon as they can."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from labs.slurm import SlurmLab
@@ -15,7 +17,7 @@ def await_purge(lab, *job_ids):
     wait_until(lambda: not {*job_ids} & {*lab.run(*listing).split()}, "the purge")
 
 
-def test_the_controller_and_the_database_go_down_twice(tmp_path):
+def two_outages(tmp_path):
     with SlurmLab(conf=FORGETFUL) as lab, SlurmProject(tmp_path / "project", lab) as project:
         project.manifest(
             project.traced("long", "go"),
@@ -42,23 +44,7 @@ def test_the_controller_and_the_database_go_down_twice(tmp_path):
         assert {receipt["attempt"] for receipt in project.receipts("submitted")} == {1}
 
 
-def test_squeue_answers_with_nothing(project):
-    project.pools(run={}, held={"slurm_extra": "--hold"})
-    project.wrap("squeue", "exit 0")
-    project.wrap("sacct", "exit 0")
-    project.manifest(project.traced("a", "go", needs=["run"]), project.traced("b", needs=["held"]))
-    driver = project.start()
-    project.await_starts(a=1)
-    project.await_calls("squeue", 5)
-    project.lab.run("scontrol", "release", project.job("b"))
-    project.open_gate()
-    finish(driver)
-    assert project.starts() == {"a": 1, "b": 1}
-    assert len(project.jobs()) == 2
-
-
-@pytest.mark.parametrize("accounting", [True, False], ids=["accounting", "no-accounting"])
-def test_jobs_end_and_are_purged_while_nobody_can_see(tmp_path, accounting):
+def purge(tmp_path, accounting):
     with SlurmLab(conf=FORGETFUL, accounting=accounting) as lab, SlurmProject(tmp_path / "project", lab) as project:
         project.pools(run={"latency_wait": 1}, spot={"slurm_partition": "spot"}, held={"slurm_extra": "--hold"})
         project.manifest(
@@ -92,3 +78,39 @@ def test_jobs_end_and_are_purged_while_nobody_can_see(tmp_path, accounting):
             assert project.ending(row_id) == ("failed", "infrastructure", 1)
             assert "cancelled" in project.result(row_id)["detail"].lower()
         assert project.read("ops/plan.json")["preflight"]["run"]["accounting"] is accounting
+
+
+@pytest.fixture(scope="module")
+def scenarios(tmp_path_factory):
+    """They spend their time waiting, each on a lab of its own, so they run side by side."""
+    with ThreadPoolExecutor() as threads:
+        yield {
+            "outages": threads.submit(two_outages, tmp_path_factory.mktemp("outages")),
+            "accounting": threads.submit(purge, tmp_path_factory.mktemp("purge"), accounting=True),
+            "no accounting": threads.submit(purge, tmp_path_factory.mktemp("purge"), accounting=False),
+        }
+
+
+@pytest.mark.usefixtures("scenarios")
+def test_squeue_answers_with_nothing(project):
+    project.pools(run={}, held={"slurm_extra": "--hold"})
+    project.wrap("squeue", "exit 0")
+    project.wrap("sacct", "exit 0")
+    project.manifest(project.traced("a", "go", needs=["run"]), project.traced("b", needs=["held"]))
+    driver = project.start()
+    project.await_starts(a=1)
+    project.await_calls("squeue", 5)
+    project.lab.run("scontrol", "release", project.job("b"))
+    project.open_gate()
+    finish(driver)
+    assert project.starts() == {"a": 1, "b": 1}
+    assert len(project.jobs()) == 2
+
+
+def test_the_controller_and_the_database_go_down_twice(scenarios):
+    scenarios["outages"].result()
+
+
+@pytest.mark.parametrize("site", ["accounting", "no accounting"])
+def test_jobs_end_and_are_purged_while_nobody_can_see(scenarios, site):
+    scenarios[site].result()

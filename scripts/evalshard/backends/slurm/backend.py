@@ -1,9 +1,13 @@
 """Sends tasks to SLURM, as arrays where they are alike, and follows them."""
 
+import io
 import math
 import os
+import py_compile
 import shutil
+import threading
 import time
+import zipfile
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -40,6 +44,8 @@ from evalshard.worker import evidence
 Answer = Submitted | Later | Refused | Unsure
 # How long a busy controller may take over a request after sbatch has given up on it: SLURM's default MessageTimeout.
 LATE_S = 10.0
+# Pools have a thread each, and share the run's copy of the worker.
+_STAGING = threading.Lock()
 
 
 class SlurmBackend(Backend):
@@ -63,7 +69,15 @@ class SlurmBackend(Backend):
 
     @cached_property
     def _worker(self) -> Path:
-        return self.layout.source.absolute() / f"worker-{evidence.sha256(worker_zip())[:12]}.zip"
+        return self.layout.source.absolute() / f"worker-{evidence.sha256(worker_zip())[:12]}"
+
+    def _stage_worker(self) -> None:
+        """Frozen with the run, and unpacked with its bytecode, which halves the time that it takes to start."""
+        with _STAGING, zipfile.ZipFile(io.BytesIO(worker_zip())) as archive:
+            for name in archive.namelist():
+                if not (self._worker / name).exists():
+                    files.write(self._worker / name, archive.read(name))
+                    py_compile.compile(str(self._worker / name))
 
     @cached_property
     def _first_cluster(self) -> Cluster:
@@ -139,8 +153,7 @@ class SlurmBackend(Backend):
 
     def submit(self, tasks: Sequence[Task]) -> Iterable[tuple[Task, Answer]]:
         commands = {task: scripts.command(os.fsdecode(task.rendered_path.read_bytes())) for task in tasks}
-        if not self._worker.exists():
-            files.write(self._worker, worker_zip())
+        self._stage_worker()
         waiting = deque(self._arrays(commands))
         while waiting:
             array = waiting.popleft()
