@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import os
 import random
 import shutil
 import signal
@@ -113,15 +114,20 @@ class Ledger:
 
 def workers(project):
     """This run's supervisors and lanes, on any backend whose nodes are this machine."""
-    plan = project.root / "ops/plan.json"
-    uid, found = json.loads(plan.read_text())["run_uid"][:10] if plan.exists() else None, []
-    for process in psutil.process_iter() if uid else ():
+    found = set()
+    for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             argv = process.cmdline()
-            if any("worker.supervisor" in word for word in argv) and "python" in Path(argv[0]).name:
-                spec = Path(f"/proc/{process.pid}/root") / argv[-1].lstrip("/")
-                found += [process] if uid in spec.read_text() else []
-    return found
+            if "-I" in argv and argv[-1].startswith(str(project.root)):
+                found.add(process)
+            elif ROW in argv and project.trace_in_task in argv:
+                # In a pod, only a running row shows whose the worker is.
+                found.update(
+                    each
+                    for each in process.parents()[:2]
+                    if each.name().startswith("python") and "-I" in each.cmdline()
+                )
+    return sorted(found, key=lambda process: process.pid)
 
 
 def at_random(project, draw, most, kill_workers, pace_s):
@@ -185,6 +191,14 @@ def local_projects(folder):
         return project
 
     return make
+
+
+def on_a_lab(make_project):
+    """A few kills, or as many as KILLS says."""
+    kills = int(os.environ.get("KILLS", 5))
+    total = campaign(make_project, kills, seed=1, copies=8 if kills < 20 else 32, seconds=1, pace_s=3)
+    print(dict(total))
+    assert total["driver"] + total["worker"] >= kills
 
 
 def every_step(folder, stride=1):

@@ -30,8 +30,7 @@ COMMANDS = {
 REFUSED = 2
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    words = list(sys.argv[1:] if argv is None else argv)
+def parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="evalshard",
         description="Look at, verify and steer runs.",
@@ -44,6 +43,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             module = import_module(f"{__name__}.{name.replace('-', '_')}")
             module.arguments(command)
             command.set_defaults(main=module.main)
-    args = parser.parse_args(words or ["--help"])
+    return parser.parse_args(words or ["--help"])
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(list(sys.argv[1:] if argv is None else argv))
     with shown(REFUSED):
         sys.exit(args.main(args))

@@ -1,0 +1,86 @@
+"""The manual stays true: its commands run, its examples are valid, and its links lead somewhere."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from evalshard import cli
+from evalshard.config import Config, parse_config
+from evalshard.manifest import read_manifest
+from evalshard.site import load_site
+from project import REPOSITORY
+
+PAGES = [
+    "README.md",
+    "config/README.md",
+    *(str(path.relative_to(REPOSITORY)) for path in sorted(REPOSITORY.glob("docs/*.md"))),
+]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (REPOSITORY / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_blocks(project, script):
+    done = subprocess.run(["bash", "-ec", script], cwd=project.path, env=project.env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("page", ["docs/runs.md", "docs/sites.md"])
+def test_a_page_can_be_followed_in_a_new_project(project, page):
+    assert "Every required row passed" in run_blocks(project, "".join(blocks(page, "sh")))
+
+
+def test_the_gates_page_can_be_followed(project):
+    project.commit()
+    confirmed = re.sub(
+        r"^(evalshard (approve|publish))", r"\1 --yes", blocks("docs/gates.md", "sh")[0], flags=re.MULTILINE
+    )
+    run_blocks(project, confirmed)
+    assert list(project.path.glob("results/**/scores.csv"))
+
+
+def test_the_readme_shows_what_the_first_run_prints(project):
+    output = project.run()
+    for line in blocks("README.md", "text")[0].splitlines():
+        assert line in output
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_and_links_name_only_what_exists(page):
+    targets = re.findall(
+        r"^([\w -]+):",
+        "".join(map(Path.read_text, [REPOSITORY / "Makefile", *REPOSITORY.glob("examples/*/targets.mk")])),
+        re.MULTILINE,
+    )
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        words = shlex.split(line.partition("&&")[0], comments=True)
+        if words[:1] == ["evalshard"]:
+            cli.parse(words[1:])
+        elif words[:1] == ["make"]:
+            assert words[1] in " ".join(targets).split()
+        elif words[:1] == ["snakemake"] and "--config" in words:
+            keys = {word.partition("=")[0] for word in words[words.index("--config") :] if "=" in word}
+            assert keys <= set(Config.__struct_fields__)
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", (REPOSITORY / page).read_text()):
+        assert (REPOSITORY / page).parent.joinpath(link).exists(), link
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_example_manifests_sites_and_configs_are_accepted(page, tmp_path):
+    for text in blocks(page, "yaml"):
+        keys = yaml.safe_load(text).keys()
+        if "rows" in keys:
+            assert read_manifest(Path("evals.yaml"), text.encode(), {}).rows
+        elif "pools" in keys:
+            (tmp_path / "site.yaml").write_text(text if "backend:" in text else "")
+            assert "backend:" not in text or load_site(tmp_path / "site.yaml", {}).pools
+        elif keys <= set(Config.__struct_fields__):
+            assert parse_config({"manifest": "evals.yaml"} | yaml.safe_load(text))
+    for text in blocks(page, "csv") if page == "docs/manifests.md" else ():
+        assert read_manifest(Path("evals.csv"), text.encode(), {}).rows
