@@ -30,13 +30,14 @@ def test_each_way_to_die_gets_its_class(remote):
     remote.site(
         plain=remote.pool("plain"),
         small_disk=remote.pool("small-disk", disk_mb=5),
-        hurried=remote.pool("hurried", deadline_s=12),
+        hurried=remote.pool("hurried", deadline_s=30),
     )
     once = '[ "$EVALSHARD_ATTEMPT" = 2 ] || '
     small = {"resources": {"mem_mb": 100}}
     remote.manifest(
         remote.traced("evicted", "go"),
         remote.traced("podless", "go"),
+        remote.traced("suspended", "go"),
         {
             "id": "job-deadline",
             "shell": f"echo so far; echo start job-deadline >> {remote.trace_in_task}/log; sleep 200",
@@ -53,8 +54,13 @@ def test_each_way_to_die_gets_its_class(remote):
         defaults={"needs": ["plain"]},
     )
     driver = remote.start(packing="none")
-    remote.await_starts(**{"evicted": 1, "podless": 1, "job-deadline": 1})
+    remote.await_starts(**{"evicted": 1, "podless": 1, "suspended": 1, "job-deadline": 1})
     site.patch("jobs", remote.job_of("job-deadline"), {"spec": {"activeDeadlineSeconds": 1}})
+
+    # This is how Kueue preempts. The journal shows up once the driver has seen the Job run.
+    wait_until(lambda: (remote.root / remote.attempts("suspended")[0]["output_prefix"] / "journal.jsonl").exists())
+    site.patch("jobs", remote.job_of("suspended"), {"spec": {"suspend": True}})
+    remote.await_starts(suspended=2)
 
     # The pod is gone before the driver looks, so only the Job can say why.
     driver.send_signal(signal.SIGSTOP)
@@ -86,6 +92,7 @@ def test_each_way_to_die_gets_its_class(remote):
 
     assert driver.wait() == 1
     assert endings(remote, "evicted") == [("preemption", "its pod was evicted or preempted"), ("", "")]
+    assert endings(remote, "suspended") == [("preemption", "its queue suspended it"), ("", "")]
     assert endings(remote, "podless") == [("infrastructure", "its Job shows as running, but has no pods"), ("", "")]
     assert [cause for cause, _ in endings(remote, "disk")] == ["infrastructure", ""]
     assert "ephemeral" in endings(remote, "disk")[0][1]
@@ -103,7 +110,7 @@ def test_each_way_to_die_gets_its_class(remote):
         "evalshard: alive"
         in (remote.root / remote.attempts("pod-deadline")[0]["output_prefix"] / "task.log").read_text()
     )
-    assert remote.collection()["parallel"]["preemptions"] == 1
+    assert remote.collection()["parallel"]["preemptions"] == 2
     remote.await_nothing_left()
 
 

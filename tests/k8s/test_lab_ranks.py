@@ -57,6 +57,8 @@ def test_two_pods_exchange_data_and_pass_only_together(remote):
     assert remote.attempts("held", "collected")[0]["cause"] == "preemption"
     wait_until(lambda: [len(remote.listed(kind)) for kind in ("jobs", "services", "secrets")] == [1, 1, 1])
     assert remote.listed("services")[0]["spec"]["clusterIP"] == "None"
+    # A kubelet gives out a container's log only once it has reported it running.
+    wait_until(lambda: [pod["status"]["phase"] for pod in remote.pods_of("held")] == ["Running"] * 2)
     remote.cli("stop", remote.root, code=0)
     assert driver.wait() != 0
     assert "Checking that" not in driver.log.read_text()

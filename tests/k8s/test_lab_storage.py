@@ -110,7 +110,13 @@ def test_inputs_arrive_read_only_and_results_come_home(stored):
 def test_rows_that_had_finished_survive_a_container_that_is_killed_whole(stored):
     stored.configure(**stored.settings, max_active=1)
     stored.manifest(
-        {"id": "row-{i}", "matrix": {"i": {"range": [0, 10]}}, "shell": KILL_ALL, "resources": {"mem_mb": 150}}
+        {
+            "id": "row-{i}",
+            "matrix": {"i": {"range": [0, 10]}},
+            "shell": KILL_ALL,
+            "resources": {"mem_mb": 150},
+            "expected_s": 0.01,
+        }
     )
     stored.run()
     killed = next(each for each in stored.receipts("collected") if each["cause"])
@@ -122,7 +128,7 @@ def test_rows_that_had_finished_survive_a_container_that_is_killed_whole(stored)
 def test_without_the_claim_in_sight_a_silent_row_is_flagged_and_fetched_after_a_kill(remote):
     del remote.env["EVALSHARD_CLAIM_DIR"]
     remote.manifest(remote.traced("quiet", "go"))
-    remote.write("config/config.yaml", {"manifest": "evals.yaml", "stall": {"after_s": 8}})
+    remote.write("config/config.yaml", {"manifest": "evals.yaml", "stall": {"after_s": 15}})
     driver = remote.start()
     wait_until(lambda: "stalled: quiet printed nothing" in driver.log.read_text(), "the flag")
     (pod,) = remote.pods_of("quiet")

@@ -65,6 +65,22 @@ def test_only_trouble_that_lasts_without_a_break_stops_a_task(monkeypatch):
     assert [must_stop(at, state) for at, state in story] == [False] * 5 + [True]
 
 
+def test_a_reason_is_not_repeated_for_each_change_in_its_numbers(monkeypatch):
+    watcher = observer.Observer(None, "", patience_s=100)
+
+    def reason(at, kind, message):
+        monkeypatch.setattr(observer, "monotonic", lambda: at)
+        refusal = {"type": "PodScheduled", "status": "False", "reason": kind, "message": message}
+        watcher.seen = {
+            "a": Workload(job(), [{"metadata": {}, "status": {"phase": "Pending", "conditions": [refusal]}}])
+        }
+        return watcher.statuses(["a"])["a"].reason
+
+    assert reason(0, "SchedulingGated", "wait") == "SchedulingGated: wait"
+    assert reason(1, "Unschedulable", "0/9") == reason(2, "Unschedulable", "0/8") == "Unschedulable: 0/9"
+    assert reason(1000, "Unschedulable", "0/7") == "Unschedulable: 0/7"
+
+
 @pytest.mark.parametrize(
     ("per_node", "gpus", "nodes", "problem"),
     [

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache
 from time import monotonic, sleep
 
 from evalshard.backends.base import Status, Unreachable
@@ -17,6 +18,8 @@ NO_PODS_S = 30.0
 NEW_S, SLOW_S = 3.0, 20.0
 # Changes come in bursts, and one list answers a whole burst.
 BURST_S, REWATCH_S = 0.25, 5.0
+# How long one reason for waiting stands for those of its kind that follow.
+REPEAT_S = 300.0
 GONE = Workload({}, [])
 
 
@@ -25,6 +28,7 @@ class Observer:
         self.cluster, self.selector, self.patience_s = cluster, selector, patience_s
         self.seen: dict[str, Workload] = {}
         self._since: dict[tuple[str, str], float] = {}
+        self._last: dict[str, tuple[Status, float]] = {}
         self._watching = False
 
     def refresh(self) -> dict[str, Workload]:
@@ -38,25 +42,43 @@ class Observer:
         def lasted(name: str, trouble: str) -> float:
             return now - self._since.setdefault((name, trouble), before.get((name, trouble), now))
 
-        workloads = {name: self.seen.get(name, GONE) for name in names}
-        podless = [lasted(name, "no pods") for name, each in workloads.items() if each.job and not each.pods]
-        failures: dict[str, str] = {}
-        with contextlib.suppress(Rejected):  # Events only explain, so a user who may not list them can still run.
-            failures = queries.creation_failures(self.cluster) if max(podless, default=0) > NEW_S else {}
+        # Events only explain, so they are read at most once, and a user who may not list them can still run.
+        @cache
+        def events(query: Callable[[Cluster], dict[str, str]]) -> dict[str, str]:
+            with contextlib.suppress(Rejected):
+                return query(self.cluster)
+            return {}
+
         statuses = {}
-        for name, workload in workloads.items():
-            status = queries.status_of(workload, failures.get(workload.job.get("metadata", {}).get("uid"), ""))
+        for name in names:
+            job, pods = workload = self.seen.get(name, GONE)
+            status = queries.status_of(workload)
+            if status == Status("queued") and lasted(name, "unexplained") > (SLOW_S if pods else NEW_S):
+                if pods:
+                    warnings = events(queries.pod_warnings)
+                    status = Status("queued", max(warnings.get(pod["metadata"]["uid"], "") for pod in pods))
+                else:
+                    failures = events(queries.creation_failures)
+                    status = queries.status_of(workload, failures.get(job["metadata"]["uid"], ""))
             limit_s = self.patience_s if status.cause == "blocked" else NO_PODS_S
             if status.phase != "ended" and status.cause and lasted(name, status.cause) >= limit_s:
                 status = replace(status, must_stop=True)
-            statuses[name] = status
-        if silent := [name for name in statuses if statuses[name] == Status("queued") and lasted(name, "") > SLOW_S]:
-            with contextlib.suppress(Rejected):
-                warnings = queries.pod_warnings(self.cluster)
-                for name in silent:
-                    said = (warnings.get(pod["metadata"]["uid"], "") for pod in workloads[name].pods)
-                    statuses[name] = Status("queued", max(said, default=""))
+            statuses[name] = self._beside_the_last(name, status, now)
+        self._last = {name: self._last[name] for name in statuses}
         return statuses
+
+    def _beside_the_last(self, name: str, status: Status, now: float) -> Status:
+        last, said_at = self._last.get(name, (Status("unknown"), now))
+        job = self.seen.get(name, GONE).job
+        if last.phase == "running" and job and job["spec"].get("suspend"):
+            # Kueue preempts in this way, and would later start the same attempt again.
+            status = Status("running", "its queue suspended it", "preemption", must_stop=True)
+        alike = (last.phase, last.reason.partition(":")[0]) == (status.phase, status.reason.partition(":")[0])
+        if alike and status.phase == "queued" and not status.must_stop and now - said_at < REPEAT_S:
+            # The numbers in a reason change with every pod on a busy cluster, and each change is a receipt.
+            return replace(status, reason=last.reason)
+        self._last[name] = (status, now)
+        return status
 
     def watch(self, wake: Callable[[], None]) -> None:
         """Call `wake` after each change. The lists stay the only truth, so a watch that fails costs only time."""

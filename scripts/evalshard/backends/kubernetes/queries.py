@@ -35,7 +35,10 @@ def workloads(cluster: Cluster, selector: str = "") -> dict[str, Workload]:
     jobs = {job["metadata"]["name"]: job for job in cluster.listed(cluster.path("jobs"), **query)}
     pods = defaultdict(list)
     for pod in cluster.listed(cluster.path("pods"), **query):
-        if name := pod["metadata"].get("labels", {}).get("job-name"):
+        name = pod["metadata"].get("labels", {}).get("job-name")
+        owners = [owner["uid"] for owner in pod["metadata"].get("ownerReferences", ())]
+        # An earlier Job of the same name may have left pods.
+        if name and not (name in jobs and owners and jobs[name]["metadata"]["uid"] not in owners):
             pods[name].append(pod)
     return {name: Workload(jobs.get(name, {}), pods[name]) for name in jobs | pods}
 
@@ -76,6 +79,10 @@ def status_of(workload: Workload, creation_failure: str = "") -> Status:
         if all(pod["status"].get("phase") == "Succeeded" or _own_exit_code(pod) == 0 for pod in pods):
             return _ending(workload)
         return Status("running", "its pods have ended", _ending(workload).cause or "infrastructure")
+    for pod in alive:
+        # Said now, because another rank may fail the Job first, and then nothing keeps the cause.
+        if pod["metadata"].get("deletionTimestamp") and (reason := _disruption(pod)):
+            return Status("running", reason, "preemption", must_stop=True)
     waits = [status for pod in alive if (status := _waiting(pod))]
     # One rank that cannot start holds up all the others.
     return max(waits, key=lambda wait: (wait.must_stop, wait.cause, wait.reason), default=Status("running"))
@@ -83,6 +90,12 @@ def status_of(workload: Workload, creation_failure: str = "") -> Status:
 
 def _conditions(resource: Json) -> dict[str, Json]:
     return {each["type"]: each for each in resource.get("status", {}).get("conditions", ()) if each["status"] == "True"}
+
+
+def _disruption(pod: Json) -> str:
+    """A pod that outgrew its own limits is evicted too, but without this condition."""
+    condition = _conditions(pod).get("DisruptionTarget")
+    return f"{condition.get('reason')}: {condition.get('message', '')}" if condition else ""
 
 
 def _is_alive(pod: Json) -> bool:
@@ -126,7 +139,7 @@ def _waiting(pod: Json) -> Status | None:
             return Status("queued", f"{reason}: {message}", "blocked", must_stop=reason in _NEVER_STARTS)
     for condition in pod["status"].get("conditions", ()):
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
-            return Status("queued", f"{condition.get('reason')}: {condition.get('message', '')}")
+            return Status("queued", f"{condition.get('reason')}: {condition.get('message', '').partition('. ')[0]}")
     started = pod["status"].get("phase") != "Pending" or any(True for _ in _states(pod, "running"))
     return None if started else Status("queued")
 
@@ -144,9 +157,8 @@ def _ending(workload: Workload) -> Status:
     if failure.get("reason") == "DeadlineExceeded":
         return because("timeout", "it reached its Job's deadline")
     for pod in pods:
-        # A pod that outgrew its own limits is evicted too, but without this condition.
-        if disruption := _conditions(pod).get("DisruptionTarget"):
-            return because("preemption", f"{disruption.get('reason')}: {disruption.get('message', '')}")
+        if disruption := _disruption(pod):
+            return because("preemption", disruption)
         if pod["status"].get("phase") == "Failed" and (reason := pod["status"].get("reason")):
             cause: Cause = "timeout" if reason == "DeadlineExceeded" else "infrastructure"
             return because(cause, f"{reason}: {pod['status'].get('message', '').strip()}")
