@@ -20,7 +20,11 @@ _VARYING = re.compile(r"0x[0-9a-f]+|[0-9a-f-]{16,}|\d+(\.\d+)?")
 _DIGITS = re.compile(r"\d")
 # What torchrun, Ray, vLLM and srun put before each line of a process.
 _LABEL = re.compile(r"(?:\[\w+\]: ?|\([^()]*pid=\d+[^()]*\) | *\d+: )+(?:ERROR [^\]]*\] )?$|ERROR [^\]]*\] $")
-_EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(?:\(\w+\))?(?::(?: .*)?)?$")
+# Named like a class, since a line of the other stream, such as `ready` or `INFO: x`, can land among the frames.
+_EXCEPTION = re.compile(
+    r"(?:(?:[\w<>]+\.)+(?:_?[A-Z]\w*|\w*error|timeout)|_?[A-Z]\w*[A-Z][a-z]\w*|Exception|Error|Failed)"
+    r"(?:\(\w+\))?(?::(?: .*)?)?$"
+)
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 # Python prints these and carries on.
 _HARMLESS = re.compile(r"Exception ignored|--- Logging error ---")

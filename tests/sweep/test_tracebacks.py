@@ -1,5 +1,7 @@
 """The tracebacks are Python's own. The labels and summaries around them imitate torchrun, Ray and vLLM."""
 
+import queue
+import socket
 import traceback
 
 import pytest
@@ -48,6 +50,13 @@ def test_a_chain_is_kept_whole_and_named_by_its_end():
     except KeyError as cause:
         log = printed(RuntimeError("no scene"), cause)
     assert first_traceback(log + "bye\n") == (log.rstrip(), "RuntimeError: no scene")
+
+
+@pytest.mark.parametrize("other", ["ready", "INFO: step done", "Epoch: 3", "Loading...", "train.py: saved"])
+@pytest.mark.parametrize("error", [OSError("x"), Exception(), StopIteration(), queue.Empty(), socket.gaierror("x")])
+def test_the_other_stream_may_land_inside_it(other, error):
+    real = printed(error)
+    assert first_traceback(real.replace("\n", f"\n{other}\n")).text == real.rstrip()
 
 
 def test_ray_names_the_remote_exception():
