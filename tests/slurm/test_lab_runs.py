@@ -24,14 +24,6 @@ class TestSlurm(BackendSuite):
         project.lab.run("scancel", "--batch", "--signal=USR2", receipt["task_id"])
 
 
-def test_the_mujoco_example_passes_on_the_unedited_profile(project, tmp_path):
-    argv = [BIN / "snakemake", "--profile", "profiles/slurm", "--config", f"run_root={tmp_path / 'mujoco'}"]
-    done = subprocess.run(argv, cwd=REPOSITORY, env=project.env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "selected 31 = remote 31 + local 0 + blocked 0" in done.stderr
-    project.cli("check", tmp_path / "mujoco", code=0)
-
-
 def test_a_mixed_site_hands_files_both_ways_and_gpu_rows_get_gpus(project):
     project.manifest(
         {"id": "fit", "shell": "echo ${SLURM_JOB_ID:+cluster} > {row_dir}/out"},
@@ -188,7 +180,8 @@ def test_the_driver_runs_inside_a_job(project):
 
 
 @pytest.mark.parametrize("folder", ["my project"])
-def test_the_workflow_passes_under_the_stock_executor(project):
+def test_the_stock_executor_and_the_mujoco_example_pass(project, tmp_path):
+    """Side by side, since the one mostly waits and the other computes."""
     project.profile = None
     project.manifest(
         {"id": "fit", "shell": "echo $SLURM_JOB_ID > {row_dir}/job", "timeout_s": 60},
@@ -196,7 +189,15 @@ def test_the_workflow_passes_under_the_stock_executor(project):
         shown("gpu", "CUDA_VISIBLE_DEVICES", resources={"gpus": 1, "cpus": 2}),
     )
     quick = ["--slurm-init-seconds-before-status-checks=1", "--seconds-between-status-checks=1"]
-    project.run("--executor", "slurm", "--jobs", "4", *quick)
+    stock = project.start("--executor", "slurm", "--jobs", "4", *quick)
+
+    argv = [BIN / "snakemake", "--profile", "profiles/slurm", "--config", f"run_root={tmp_path / 'mujoco'}"]
+    example = subprocess.run(argv, cwd=REPOSITORY, env=project.env, capture_output=True, text=True)
+    assert example.returncode == 0, example.stderr
+    assert "selected 31 = remote 31 + local 0 + blocked 0" in example.stderr
+    project.cli("check", tmp_path / "mujoco", code=0)
+
+    finish(stock)
     assert project.stdout("use").strip().isdecimal()
     assert project.stdout("gpu") in ("0\n", "1\n")
     project.cli("check", project.root, code=0)

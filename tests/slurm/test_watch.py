@@ -58,13 +58,22 @@ def test_a_lost_node_that_still_works_is_not_doubled(stand_in, scene, task):
     assert scene.attempts() >= 2
 
 
+def test_a_killed_workers_lane_gets_time_to_end_its_row(stand_in, scene, task):
+    start(task)
+    stand_in.queue(job(task, "FAILED", exit="9"))
+    scene.wait(6)
+    assert scene.attempts() == 1
+    scene.wait(10)
+    assert scene.attempts() == 2
+
+
 def test_a_forgotten_job_waits_for_the_database(stand_in, scene, task):
     start(task)
     stand_in.script("sacct", "exit 1")
     scene.wait(int(ACCOUNTING_WAIT_S) - 100, step=50)
     assert not scene.run.history.rulings
     stand_in.records(job(task, "CANCELLED by 123"))
-    scene.wait(50, step=50)
+    scene.wait(100, step=50)
     assert (scene.attempts(), scene.run.history.rulings["a"].detail) == (1, "CANCELLED by 123")
 
 

@@ -13,11 +13,13 @@ from evalshard.backends.base import Cause, Status, Task, Unreachable
 from evalshard.backends.slurm import scripts
 from evalshard.backends.slurm.queries import Cluster, Job, NoAccounting
 from evalshard.worker import evidence
+from evalshard.worker.processes import GRACE_S
 from evalshard.worker.supervisor import ALREADY_STARTED
 
 # How long a job that the controller has forgotten waits for accounting to say how it ended.
 ACCOUNTING_WAIT_S = 600.0
 MOST_PROBES = 10
+ORPHAN_S = GRACE_S + 2
 _EXPLAINED = {
     "Priority": "other jobs are ahead of it",
     "Resources": "the nodes it needs are busy",
@@ -133,18 +135,22 @@ class Watch:
         if not self.log(task).exists():
             return Status("ended", "it left the queue without starting, so someone cancelled it", "cancelled")
         state, cause = self._last_words(task)
-        return self._once_silent(task, Status("ended", state or "SLURM has no record of how it ended", cause))
+        return self._once_silent(
+            task, Status("ended", state or "SLURM has no record of how it ended", cause), lost=True
+        )
 
     def _ended(self, task: Task, status: Status, state: str) -> Status:
-        if state == "COMPLETED" or status.cause in ("preemption", "timeout"):
+        if state == "COMPLETED":
             return status
+        if status.cause in ("preemption", "timeout"):
+            return self._once_silent(task, status)
         logged, cause = self._last_words(task)
         # Killing by memory polling is recorded as a cancellation, and a requeued job's second start as a failure.
         if cause not in ("", "cancelled"):
             status = replace(status, reason=logged, cause=cause)
         elif not status.cause:
             status = self._failed(task, status)
-        return self._once_silent(task, status) if state.startswith("NODE_F") else status
+        return self._once_silent(task, status, lost=state.startswith("NODE_F"))
 
     def _failed(self, task: Task, status: Status) -> Status:
         reason, log = f"{status.reason} with exit code {status.exit_code}", self.log(task)
@@ -155,14 +161,18 @@ class Watch:
             return replace(status, reason="; ".join([f"{reason} before the worker started", *said]), cause="blocked")
         return replace(status, reason=reason, cause="infrastructure")
 
-    def _once_silent(self, task: Task, status: Status) -> Status:
-        """A node that the controller has lost may still be working, and its row must not run twice at once."""
+    def _once_silent(self, task: Task, status: Status, *, lost: bool = False) -> Status:
+        """A row must not run twice at once, and SLURM's word does not prove that a job without a marker is gone.
+
+        A `lost` node may still be working. Without cgroups, a killed worker's lane lives until it has ended its row.
+        """
         beat = evidence.last_beat(task.folder / evidence.HEARTBEAT)
         if beat is None or (task.folder / evidence.MARKER).exists():
             return status
         if task.name not in self._beats or self._beats[task.name][0] != beat:
             self._beats[task.name] = (beat, self.clock())
-        silent = self.clock() - self._beats[task.name][1] > 1.5 * task.spec.heartbeat_s
+        wait_s = max(ORPHAN_S, 1.5 * task.spec.heartbeat_s) if lost else ORPHAN_S
+        silent = self.clock() - self._beats[task.name][1] > wait_s
         return status if silent else Status("running", f"{status.reason}; waiting for its heartbeat to stop")
 
     def _last_words(self, task: Task) -> tuple[str, Cause]:
