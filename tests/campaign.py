@@ -19,9 +19,10 @@ from pathlib import Path
 
 import psutil
 
-from project import Project
+from project import Project, wait_until
 
 SECRET = "campaign-0123456789-secret"
+MOST_KILLS_IN_A_RUN = 20
 SLOTS, PROVIDER_SLOTS = 3, 1
 ROW = """
 import fcntl, os, sys, time
@@ -134,11 +135,11 @@ def at_random(project, draw, most, kill_workers, pace_s):
     """Kill until the run is over or `most` kills are made, then let it finish."""
     kills, ledger, driver = Counter(), Ledger(project), project.start()
     while kills.total() < most and driver.poll() is None:
-        time.sleep(draw.uniform(0, pace_s))
         victim = draw.choice(["driver", "worker", "worker", "everything"]) if kill_workers else "driver"
-        # A driver that is killed before it has read the Snakefile teaches nothing.
-        if victim != "worker" and "Using profile" not in driver.log.read_text():
-            continue
+        # A driver that is killed while Python is still importing teaches nothing.
+        lock = project.root / "ops/driver.lock"
+        wait_until(lambda: driver.poll() is not None or (lock.exists() and f" {driver.pid} " in lock.read_text()))  # noqa: B023
+        time.sleep(draw.uniform(0, pace_s))
         doomed = workers(project) if victim != "driver" else []
         doomed = draw.sample(doomed, min(len(doomed), draw.randint(1, 2))) if victim == "worker" else doomed
         for process in doomed:
@@ -180,7 +181,7 @@ def campaign(make_project, kills, seed, copies=40, seconds=0.15, pace_s=0.5):
     while (left := kills - total["driver"] - total["worker"]) > 0:
         with make_project(total["runs"]) as project:
             prepare(project, copies, seconds)
-            total += at_random(project, draw, left, total["runs"] % 3 != 1, pace_s)
+            total += at_random(project, draw, min(left, MOST_KILLS_IN_A_RUN), total["runs"] % 3 != 1, pace_s)
     return total
 
 
@@ -196,7 +197,7 @@ def local_projects(folder):
 def on_a_lab(make_project):
     """A few kills, or as many as KILLS says."""
     kills = int(os.environ.get("KILLS", 5))
-    total = campaign(make_project, kills, seed=1, copies=8 if kills < 20 else 32, seconds=1, pace_s=3)
+    total = campaign(make_project, kills, seed=1, copies=8 if kills < 20 else 24, seconds=1, pace_s=3)
     print(dict(total))
     assert total["driver"] + total["worker"] >= kills
 
