@@ -24,7 +24,7 @@ from evalshard.lifecycle.readiness import Obstacle
 from evalshard.manifest import read_manifest
 from evalshard.manifest.model import Manifest
 from evalshard.network import Guard
-from evalshard.records import Shard
+from evalshard.records import Receipt, Shard
 from evalshard.report import summary
 from evalshard.run import Run, take_lock
 from evalshard.site import save_site, saved_site
@@ -51,7 +51,7 @@ def locate(request: Request) -> tuple[Path, bytes | None, Manifest | None]:
     if manifest and manifest.kind == "roboclaws":
         root = Path(manifest.document["output_dir"])
     root = root or Path("runs", path.stem)
-    if not Layout(root).plan.exists() and not Layout(root).attempts.exists():
+    if not Layout(root).is_begun:
         manifest = manifest or read_manifest(path, data, config.providers)
     return root, data, manifest
 
@@ -69,9 +69,10 @@ class Driver:
         self._started = False
         self._halts = 0
         self._ending = threading.Lock()
+        self._changes: list[Receipt] = []
         root, data, manifest = keeper.located if keeper else locate(request)
         layout = Layout(root)
-        if manifest and not layout.plan.exists() and not layout.attempts.exists():
+        if manifest and not layout.is_begun:
             self._draft = freeze.draft(request, manifest, root)
             self.run = self._draft.run
             if keeper:
@@ -79,15 +80,19 @@ class Driver:
             return
         if not dry_run:
             take_lock(layout)
-        self.run = run = Run.open(root)
-        self._halts = run.history.halts
+        self.run = Run.open(root)
+        self._halts = self.run.history.halts
+        self._resume(data, dry_run)
+
+    def _resume(self, manifest: bytes | None, dry_run: bool) -> None:
+        run, request = self.run, self.request
         if not dry_run:
             self._keep_pools_with_live_tasks()
             self.catch_signals()
         replanned = resume.replan(run, request)
-        if keeper:
-            keeper.admit(run, replanned)
-        resume.require_same(run, request, data)
+        if self.keeper:
+            self.keeper.admit(run, replanned)
+        resume.require_same(run, request, manifest)
         self._changes = resume.changes(run, request)
         for change in self._changes:
             say(change.reason)
@@ -128,23 +133,26 @@ class Driver:
             take_lock(run.layout)
             freeze.freeze(request, self._draft)
         self.obstacles += self.keeper.enter(run) if self.keeper else []
-        unfinished = any(shard_id not in run.history.published for shard_id in run.shards)
-        if unfinished or self._draft:
-            save_site(run.layout, request.site)
-            frozen, _ = assets.freeze(run.plan.assets, Path(run.plan.code.workdir), run.plan.assets)
-            snapshot.relink(run.layout, run.plan.code)
-            told = {receipt.reason for receipt in run.history.changes[-2:] if receipt.state == "code"}
-            if news := [] if self._draft else [change for change in self._changes if change.reason not in told]:
-                run.ledger.append(*news)
-            pools = run.plan.pools | {
-                name: each for name, each in freeze.pool_records(request.site).items() if not each.image
-            }
-            run.save(replace(run.plan, state="running", assets=frozen, pools=pools))
-            reuse.take_over(run, request.config)
+        if self._draft or any(shard_id not in run.history.published for shard_id in run.shards):
+            self._begin_work()
         self._draft = None
         reopen.publish_unplaced(run)
         for line in preview.placement_lines(run, request.site):
             say(line)
+
+    def _begin_work(self) -> None:
+        """Record what applies from now on. A command that has nothing to run skips this, and changes no byte."""
+        run, site = self.run, self.request.site
+        save_site(run.layout, site)
+        snapshot.relink(run.layout, run.plan.code)
+        told = {receipt.reason for receipt in run.history.changes if receipt.state == "code"}
+        if news := [change for change in self._changes if change.reason not in told]:
+            run.ledger.append(*news)
+        frozen, _ = assets.freeze(run.plan.assets, Path(run.plan.code.workdir), run.plan.assets)
+        # Which stock executor runs the jobs is known only now.
+        stock = {name: each for name, each in freeze.pool_records(site).items() if each.backend == "stock"}
+        run.save(replace(run.plan, state="running", assets=frozen, pools=run.plan.pools | stock))
+        reuse.take_over(run, self.request.config)
 
     def offer(self, jobs: Mapping[str, Callable[[], None]]) -> None:
         """Run these shards through the lifecycle, which starts with the first of them."""

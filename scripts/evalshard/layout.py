@@ -26,6 +26,11 @@ class Layout:
         self.snapshot = self.source / "code"
         self.code_listing = self.source / "code.json"
 
+    @property
+    def is_begun(self) -> bool:
+        """Attempts without a plan are a damaged run, and never a place for a new one."""
+        return self.plan.exists() or self.attempts.exists()
+
     def manifest(self, name: str) -> Path:
         return self.source / "manifest" / name
 

@@ -9,7 +9,7 @@ from evalshard import files
 from evalshard.collect import Collected
 from evalshard.errors import Refusal
 from evalshard.export.entries import Entry, entries
-from evalshard.gates.catalog import locked
+from evalshard.files import locked
 
 MOST_ENTRIES = 10_000
 UID, ROW, DIGEST = "evalshard.run_uid", "evalshard.row_id", "evalshard.digest"

@@ -1,9 +1,5 @@
 """The catalog of the curated results folder. Entries are added, and never changed or removed."""
 
-import fcntl
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -60,18 +56,6 @@ def entries(folder: Path) -> tuple[Entry, ...]:
         raise Refusal(
             f"{folder / FILE} is not a catalog of published results ({error}); restore it, or name another folder"
         ) from None
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Publishers take turns. The folder itself is the lock, so git finds no lock file."""
-    folder.mkdir(parents=True, exist_ok=True)
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(fd)
 
 
 def add(folder: Path, entry: Entry) -> None:

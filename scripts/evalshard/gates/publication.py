@@ -146,7 +146,7 @@ def copy_artifact(source: Path, entry: catalog.Entry, target: Path) -> None:
 def promote(folder: Path, entry: catalog.Entry, fill: Callable[[Path], None]) -> None:
     """The copy gets its name when it is whole, and its entry last. A command that was killed can be run again."""
     target = folder / entry.path
-    with catalog.locked(folder):
+    with files.locked(folder):
         if any(each.id == entry.id for each in catalog.entries(folder)):
             return
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:

@@ -3,18 +3,17 @@
 import math
 import threading
 from collections import defaultdict, deque
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from evalshard import files
-from evalshard.backends.base import Context, Refused, Unreachable
+from evalshard.backends.base import Context, Refused, Task, Unreachable
 from evalshard.lifecycle import tasks
 from evalshard.lifecycle.readiness import blocked
 from evalshard.lifecycle.routes import Routes
 from evalshard.lifecycle.tracker import LOST, UNSENT, Live, Pace, Tracker
-from evalshard.records import Shard
+from evalshard.records import Receipt, Shard
 from evalshard.verify import Proof
 from evalshard.worker import evidence
 
@@ -72,14 +71,11 @@ class Dispatcher:
                 self._advance(self.inbox.popleft())
             self._launch()
             self._widen()
-        busy = self.tracker.live or self.routes.busy or self.lifecycle.admission.is_waiting(self.name)
-        return (
-            0
-            if self.inbox and not self.lifecycle.halting
-            else LOOK_S + LOOK_PER_TASK_S * len(self.tracker.live)
-            if busy
-            else math.inf
-        )
+            if self.inbox:
+                return 0
+        if self.tracker.live or self.routes.busy or self.lifecycle.admission.is_waiting(self.name):
+            return LOOK_S + LOOK_PER_TASK_S * len(self.tracker.live)
+        return math.inf
 
     def _closed(self, live: Live, proofs: dict[str, Proof]) -> None:
         shard = self.run.shards[live.task.shard_id]
@@ -111,30 +107,9 @@ class Dispatcher:
         # While the pool refuses or does not answer, more pending tasks would only hold limits.
         if tracker.in_phase(UNSENT, LOST) or not self._preflight():
             return
-        prepared = []
-        for shard_id in lifecycle.admission.admit(self.name, self.backend.batch):
-            if self.routes.starts(shard_id):
-                continue
-            shard = self.run.shards[shard_id]
-            rulings, inputs = lifecycle.readiness.review(shard)
-            refused = tracker.refusal or (self._refused or {}).get(shard.row_ids[0])
-            refused = refused or self.routes.refusal(self.run.sample(shard))
-            lifecycle.rule(shard, [blocked(self.run.open_rows(shard_id), refused)] if refused else rulings)
-            lifecycle.taken.discard(shard_id)
-            self._unstarted.discard(shard_id)
-            row_ids = self.run.open_rows(shard_id)
-            if not row_ids:
-                lifecycle.admission.release(shard_id)
-                self.inbox.append(shard)
-                continue
-            gpus = self.run.sample(shard).size.gpus
-            devices = lifecycle.admission.assign(shard_id, self.pool.devices(), gpus) if gpus else ()
-            environ = lifecycle.environ | ({"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else {})
-            spec = tasks.make_spec(self.run, lifecycle.config, shard, row_ids, self.pool, inputs, environ)
-            task = tasks.adapted_task(self.run, self.backend, spec)
-            prepared.append(
-                (task, tasks.save(self.run, task, self.backend.render(task), self.backend.labels(), devices))
-            )
+        admitted = lifecycle.admission.admit(self.name, self.backend.batch)
+        shards = [self.run.shards[name] for name in admitted if not self.routes.starts(name)]
+        prepared = [each for each in map(self._prepare, shards) if each]
         if prepared:
             self.run.ledger.append(*(receipt for _, receipt in prepared), durable=True)
             for task, _ in prepared:
@@ -142,32 +117,53 @@ class Dispatcher:
             tracker.send()
             self.wakeup.set()
 
+    def _prepare(self, shard: Shard) -> tuple[Task, Receipt] | None:
+        """An admitted shard's task and its receipt, unless a last look leaves it no row to send."""
+        lifecycle, shard_id, sample = self.lifecycle, shard.shard_id, self.run.sample(shard)
+        rulings, inputs = lifecycle.readiness.review(shard)
+        refused = self.tracker.refusal or (self._refused or {}).get(sample.id) or self.routes.refusal(sample)
+        lifecycle.rule(shard, [blocked(self.run.open_rows(shard_id), refused)] if refused else rulings)
+        lifecycle.taken.discard(shard_id)
+        self._unstarted.discard(shard_id)
+        row_ids = self.run.open_rows(shard_id)
+        if not row_ids:
+            lifecycle.admission.release(shard_id)
+            self.inbox.append(shard)
+            return None
+        gpus = sample.size.gpus
+        devices = lifecycle.admission.assign(shard_id, self.pool.devices(), gpus) if gpus else ()
+        environ = lifecycle.environ | ({"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else {})
+        spec = tasks.make_spec(self.run, lifecycle.config, shard, row_ids, self.pool, inputs, environ)
+        task = tasks.adapted_task(self.run, self.backend, spec)
+        return task, tasks.save(self.run, task, self.backend.render(task), self.backend.labels(), devices)
+
     def _preflight(self) -> bool:
+        """Says whether the pool has answered."""
         now = self.lifecycle.clock()
         if self._refused is None and now >= self._preflights.due:
-            shards = [
-                shard
-                for shard in self.lifecycle.shards
-                if shard.pool == self.name and self.run.open_rows(shard.shard_id)
-            ]
-            rows = list(map(self.run.sample, shards))
+            ours = [shard for shard in self.lifecycle.shards if shard.pool == self.name]
+            rows = [self.run.sample(shard) for shard in ours if self.run.open_rows(shard.shard_id)]
             try:
                 answer = self.backend.preflight(rows)
             except Unreachable as error:
                 self.tracker.troubled(f"no answer to preflight ({error})")
                 self._preflights.back_off(now)
                 return False
-            with self.run.ledger.lock:
-                plan = self.run.plan
-                earlier = plan.preflight.get(self.name, {})
-                frozen, image = earlier.get("image_digest"), answer.evidence.get("image_digest")
-                self._refused = answer.refused
-                if frozen and image and frozen != image:
-                    moved = Refused(f"the image has moved from {frozen} to {image}; start a new run with reuse=")
-                    self._refused = {row.id: moved for row in rows}
-                elif earlier != earlier | answer.evidence:
-                    self.run.save(replace(plan, preflight=plan.preflight | {self.name: earlier | answer.evidence}))
+            moved = self._keep(answer.evidence)
+            self._refused = {row.id: moved for row in rows} if moved else answer.refused
         return self._refused is not None
+
+    def _keep(self, found: dict[str, Any]) -> Refused | None:
+        """Put preflight's evidence in the plan, unless it shows that the frozen image has moved."""
+        with self.run.ledger.lock:
+            plan = self.run.plan
+            earlier = plan.preflight.get(self.name, {})
+            frozen, image = earlier.get("image_digest"), found.get("image_digest")
+            if frozen and image and frozen != image:
+                return Refused(f"the image has moved from {frozen} to {image}; start a new run with reuse=")
+            if earlier != earlier | found:
+                self.run.save(replace(plan, preflight=plan.preflight | {self.name: earlier | found}))
+        return None
 
     def _widen(self) -> None:
         """At the tail of a run, give idle slots to the packs with the most rows left."""
@@ -179,14 +175,10 @@ class Dispatcher:
                 left[live] = len(live.task.spec.rows) - len(live.journal.refresh().outcomes)
                 if left[live] <= live.attempt.lanes:
                     admission.resize(live.task.shard_id, max(1, left.pop(live)))
-        for live in _by_backlog(left):
+        for live in sorted(left, key=lambda live: live.attempt.lanes - left[live]):
             lanes = live.attempt.lanes
             while lanes < left[live] and admission.resize(live.task.shard_id, lanes + 1):
                 lanes += 1
             if lanes > live.attempt.lanes:
                 self.run.ledger.append(self.run.receipt("widened", live.attempt, lanes=lanes, row_ids=()))
                 files.write(live.task.folder / evidence.LANES, str(lanes).encode())
-
-
-def _by_backlog(left: dict[Live, int]) -> Sequence[Live]:
-    return sorted(left, key=lambda live: live.attempt.lanes - left[live])
