@@ -1,6 +1,7 @@
 """What the Snakefile and the executor plugin call. The only module that knows Snakemake's objects."""
 
 import atexit
+import gc
 import logging
 import os
 import sys
@@ -30,6 +31,9 @@ class Session:
     """One reading of the Snakefile: by the driver, or again inside a job of a stock executor."""
 
     def __init__(self, workflow: Any, config: dict[str, Any]) -> None:
+        # Snakemake's imports and a run's rows live to the end, so searching them for garbage only costs time.
+        gc.freeze()
+        gc.set_threshold(100_000)
         self.workflow = workflow
         self.driver: Driver | None = None
         self.concluded = False

@@ -1,6 +1,7 @@
 """`evalshard`, the companion to `snakemake`. Only the chosen command's module is imported, so it starts quickly."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -48,5 +49,6 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(list(sys.argv[1:] if argv is None else argv))
+    gc.set_threshold(100_000)  # A run's rows live to the end.
     with shown(REFUSED):
         sys.exit(args.main(args))
