@@ -26,7 +26,7 @@ rows:
 
 
 def anonymous(info):
-    return info.replace(uname="", gname="", uid=0, gid=0)
+    return info.replace(uname="", gname="", uid=0, gid=0, deep=False)
 
 
 for state in ("finished", "interrupted"):
