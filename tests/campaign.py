@@ -140,7 +140,10 @@ def at_random(project, draw, most, kill_workers, pace_s):
         lock = project.root / "ops/driver.lock"
         wait_until(lambda: driver.poll() is not None or (lock.exists() and f" {driver.pid} " in lock.read_text()))  # noqa: B023
         time.sleep(draw.uniform(0, pace_s))
-        doomed = workers(project) if victim != "driver" else []
+        doomed = []
+        while victim != "driver" and not doomed and driver.poll() is None:
+            doomed = workers(project)
+            time.sleep(0 if doomed else 0.1)
         doomed = draw.sample(doomed, min(len(doomed), draw.randint(1, 2))) if victim == "worker" else doomed
         for process in doomed:
             with contextlib.suppress(psutil.NoSuchProcess):
