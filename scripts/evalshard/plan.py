@@ -3,8 +3,9 @@
 import heapq
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -18,8 +19,10 @@ from evalshard.records import Plan, Ruling, Shard
 DEPENDENCY_BLOCKED = "dependency_blocked"
 NO_POOL = "no_eligible_worker_pool"
 PROVIDER_SLOTS = 2
-# The smallest pack is this fraction of one slot's share; finer when durations are known, since it then pays.
-FINEST, FINEST_KNOWN = 1 / 8, 1 / 32
+# Where durations are known, the smallest pack is this fraction of one slot's share.
+FINEST = 1 / 32
+# Where they are not, the shares of the rows at which one wave of packs ends and the next begins.
+WAVES = (0, 0.55, 0.85, 1)
 
 
 class Counts(NamedTuple):
@@ -102,9 +105,9 @@ def place(
         groups[row_id if alone else (pool, *likeness, row_id in apart)].append(row_id)
     packs = []
     for members in groups.values():
-        pool, timed = homes[members[0]], all(row_id in known for row_id in members)
-        for pack in _pack(members, lengths, timed, pools[pool], rows[members[0]]):
-            total = sum(lengths[row_id] for row_id in pack)
+        pool = homes[members[0]]
+        for pack in _pack(members, known, pools[pool], rows[members[0]]):
+            total, timed = sum(lengths[row_id] for row_id in pack), pack[0] in known
             packs.append((round(total + after.get(pack[0], 0), 3), pool, pack, round(total, 3) if timed else 0))
     packs.sort(key=lambda pack: -pack[0])
     width = max(2, len(str(len(shards) + len(packs))))
@@ -156,30 +159,38 @@ def _time_after(rows: Mapping[str, Row], lengths: Mapping[str, float]) -> dict[s
     return after
 
 
-def _pack(members: list[str], lengths: Mapping[str, float], timed: bool, pool: Pool, row: Row) -> Iterator[list[str]]:
+def _pack(members: list[str], known: Mapping[str, float], pool: Pool, row: Row) -> list[list[str]]:
+    """Rows of known length and rows of unknown length are packed apart."""
+    slots = pool.slots(row)
+    timed, untimed = [each for each in members if each in known], [each for each in members if each not in known]
+    packs = _by_length(timed, known, slots, pool.TASK_COST_S) if len(timed) > slots else [[each] for each in timed]
+    packs += _in_waves(untimed, slots) if len(untimed) > slots * pool.CROWDED else [[each] for each in untimed]
+    return [pack for pack in packs if pack]
+
+
+def _in_waves(members: list[str], slots: int) -> list[list[str]]:
+    """Ever smaller packs that keep the manifest's order, with neighbours, which tend to be equally slow, spread."""
+    ends, width = [round(len(members) * share) for share in WAVES], max(2, slots)
+    return [members[start:end][first::width] for start, end in pairwise(ends) for first in range(width)]
+
+
+def _by_length(members: list[str], lengths: Mapping[str, float], slots: int, task_cost_s: float) -> list[list[str]]:
     """Each pack takes the remaining work over twice the slots, which keeps both their number and the tail small."""
-    slots, total = pool.slots(row), sum(lengths[row_id] for row_id in members)
-    share = total / slots
-    least = min(share, max(share * FINEST_KNOWN, 10 * pool.TASK_COST_S)) if timed else share * FINEST
-    few = len(members) <= slots * (1 if timed else pool.CROWDED)
-    short = []
-    for row_id in members:
-        if few or (lengths[row_id] >= least and timed):
-            yield [row_id]
-        else:
-            short.append(row_id)
+    total = sum(lengths[row_id] for row_id in members)
+    least = min(total / slots, max(total / slots * FINEST, 10 * task_cost_s))
+    short = sorted((each for each in members if lengths[each] < least), key=lambda each: -lengths[each])
     budgets, left = [], sum(lengths[row_id] for row_id in short)
-    while left > 1e-9 * total:
+    while left > 0:
         budgets.append(min(left, max(least, left / (2 * slots))))
         left -= budgets[-1]
-    # Dealing each row to the emptiest pack spreads neighbours, which tend to be equally slow.
+    # Dealing each row to the emptiest pack also spreads neighbours.
     packs: list[list[str]] = [[] for _ in budgets]
-    fill = [(0.0, index) for index in range(len(budgets))]
-    for row_id in sorted(short, key=lambda each: -lengths[each]):
+    fill = [(0.0, index) for index in range(len(packs))]
+    for row_id in short:
         filled, index = fill[0]
         packs[index].append(row_id)
         heapq.heapreplace(fill, (filled + lengths[row_id] / budgets[index], index))
-    yield from filter(None, packs)
+    return [[each] for each in members if lengths[each] >= least] + packs
 
 
 def account(plan: Plan, selected: Collection[str]) -> Counts:

@@ -14,8 +14,8 @@ MACHINE = "faults/test_lifecycle_machine.py"
 BREAKS = {
     "1 every row once": (
         "plan.py",
-        "yield from filter(None, packs)",
-        "yield from filter(None, packs[1:])",
+        "for pack in packs if pack]",
+        "for pack in packs[1:] if pack]",
         "core/test_plan.py::test_every_plan_keeps_the_rules",
     ),
     "2 frozen": (
