@@ -13,7 +13,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .daemon_guard import NOTES, SUFFIX, remove_folder
+from .daemon_guard import ENGINES, IN_SERVICE, NOTES, SUFFIX, remove_folder
 from .processes import find_program
 
 PATIENCE_S, LOOK_S = 60.0, 0.1
@@ -22,8 +22,10 @@ _CHOOSES_DAEMON = re.compile(
     r"DOCKER_(HOST|CONTEXT|CONFIG|CERT_PATH|TLS_VERIFY)|CONTAINER_(HOST|CONNECTION)|CONTAINERS_\w*CONF\w*"
     r"|CONTAINERD_(ADDRESS|NAMESPACE)|XDG_(RUNTIME_DIR|CONFIG_HOME|DATA_HOME)|HOME|PATH|SLURM_(CONF|JOB_ID)"
 )
-# The engines' own options that take no value.
-_SWITCHES = ("-D", "--debug", "--debug-full", "--tls", "--tlsverify", "-r", "--remote", "--syslog")
+# The options of the engines themselves, and of Compose, that take no value.
+_SWITCHES: tuple[str, ...] = ("-D", "--debug", "--debug-full", "--tls", "--tlsverify", "-r", "--remote", "--syslog")
+_SWITCHES += ("--all-resources", "--compatibility", "--dry-run", "--verbose", "--no-ansi")
+_SUDO_TAKES_NEXT = re.compile(r"-[A-Za-z]*[CDghpRrTtUu]|--(close-from|chdir|group|host|prompt|chroot|user|role|type)")
 
 
 class Call(NamedTuple):
@@ -45,38 +47,74 @@ def wrap(folder: str, name: str, libraries: str, *arguments: str) -> None:
     os.environ["LD_LIBRARY_PATH"] = libraries
     if not libraries:
         del os.environ["LD_LIBRARY_PATH"]
-    os.environ["PATH"] = ":".join(each for each in os.environ.get("PATH", os.defpath).split(":") if each != folder)
+    os.environ["PATH"] = _path_without(folder)
     if not (program := os.fsdecode(find_program(name.encode(), os.environb))):
         print(f"{name}: command not found", file=sys.stderr)
         sys.exit(127)
-    notes, argv = os.environ.get(NOTES) or f"{folder}/job{SUFFIX}", [name, *arguments]
-    variables = {key: value for key, value in os.environ.items() if _CHOOSES_DAEMON.fullmatch(key)}
-    call = None
-    if name == "srun" and "SLURM_JOB_ID" in variables:
-        call = Call([name], variables, os.getpid())
+    argv = [name, *arguments]
+    if name == "srun" and "SLURM_JOB_ID" in os.environ:
+        _note(folder, [name], os.getpid())
     elif name == "srun":
-        call = Call([name], variables)
-        argv.insert(1, f"--comment={_label(notes)}")
-    elif verb := _starting_verb(argv):
-        call = Call([program, *argv[1 : verb - (argv[verb - 1] == "container")]], variables)
-        argv.insert(verb + 1, f"--label={_label(notes)}")
-    if call:
-        with open(notes, "ab", buffering=0) as file:
-            file.write(json.dumps(call).encode() + b"\n")
+        argv.insert(1, f"--comment={_note(folder, [name])}")
+    elif (first := _command_of_sudo(argv) if name == "sudo" else 0) < len(argv):
+        argv[first:] = _labelled(folder, [program, *argv[1:first]] if first else [], argv[first:])
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores these, and the client would inherit that.
     os.execv(program, argv)
 
 
-def _starting_verb(argv: Sequence[str]) -> int:
-    """The position of an engine's verb if that is `run` or `create`, and otherwise 0."""
-    at = 1
+def _note(folder: str, client: list[str], pid: int = 0) -> str:
+    """Note a call, and return the label for what it starts."""
+    notes = os.environ.get(NOTES) or f"{folder}/job{SUFFIX}"
+    variables = {key: value for key, value in os.environ.items() if _CHOOSES_DAEMON.fullmatch(key)}
+    variables["PATH"] = _path_without(folder)
+    with open(notes, "ab", buffering=0) as file:
+        file.write(json.dumps(Call(client, variables, pid)).encode() + b"\n")
+    return _label(notes)
+
+
+def _path_without(folder: str) -> str:
+    return ":".join(each for each in os.environ.get("PATH", os.defpath).split(":") if each != folder)
+
+
+def print_label(folder: str, address: str) -> None:
+    """For a program that is about to create a container through Docker's API. An empty `address` is the usual one."""
+    print(_note(folder, ["docker", *([f"--host={address}"] if address else [])]))
+
+
+def _labelled(folder: str, sudo: list[str], argv: list[str]) -> list[str]:
+    """The command with our label, if it is an engine's that makes a container. `sudo` is what stands before it."""
+    name = os.path.basename(argv[0])
+    if name not in (*ENGINES, "docker-compose"):
+        return argv
+    first = verb = _next_word(argv, 0)
+    client = ["docker"] if name == "docker-compose" else argv[:first]
+    is_compose = name == "docker-compose" or argv[first : first + 1] == ["compose"]
+    if name != "docker-compose" and argv[first : first + 1] in (["container"], ["compose"]):
+        verb = _next_word(argv, first)
+    action = "".join(argv[verb : verb + 1])
+    if action == "run" or (action == "create" and not is_compose):
+        return [*argv[: verb + 1], f"--label={_note(folder, sudo + client)}", *argv[verb + 1 :]]
+    if is_compose and action in ("up", "start") and IN_SERVICE in os.environ:
+        sys.exit(f"The containers of `compose {action}` would outlive a killed job; use `compose run --service-ports`")
+    return argv
+
+
+def _next_word(argv: Sequence[str], after: int) -> int:
+    """The position of the next word that is neither an option nor an option's value."""
+    at = after + 1
     while at < len(argv) and argv[at].startswith("-"):
         takes_next = "=" not in argv[at] and argv[at] not in _SWITCHES and (argv[at][:2] == "--" or len(argv[at]) == 2)
         at += 2 if takes_next else 1
-    if at < len(argv) and argv[at] == "container":
-        at += 1
-    return at if at < len(argv) and argv[at] in ("run", "create") else 0
+    return at
+
+
+def _command_of_sudo(argv: Sequence[str]) -> int:
+    """The position of the program that `sudo` is to run."""
+    at = 1
+    while at < len(argv) and (argv[at].startswith("-") or "=" in argv[at]):
+        at += 2 if _SUDO_TAKES_NEXT.fullmatch(argv[at]) else 1
+    return at
 
 
 def end_job(folder: str) -> None:

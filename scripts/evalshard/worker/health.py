@@ -12,7 +12,7 @@ import urllib.request
 from collections.abc import Collection
 from urllib.parse import urlsplit
 
-from .daemon_guard import CLIENTS
+from .daemon_guard import CLIENTS, ENGINES, NOTES
 from .processes import descendants
 from .services import port_of
 
@@ -71,20 +71,35 @@ def _living() -> dict[int, tuple[str, float]]:
     return found
 
 
+def _has_called_daemon() -> bool:
+    return os.path.exists(os.environ.get(NOTES, ""))
+
+
+def has_unguarded_client() -> bool:
+    """Whether a process below this one runs a container that did not get our label."""
+    for pid, (name, _) in _living().items() if NOTES in os.environ and not _has_called_daemon() else ():
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+            program, *words = file.read().split(b"\0")
+            # A wrapper has its engine's name too, but is run by a shell.
+            if name in ENGINES and os.path.basename(program) == name.encode() and b"run" in words:
+                return not _has_called_daemon()
+    return False
+
+
 def cpu_seconds() -> float | None:
     """What the processes below this one have used; None if the server is not among them."""
     processes = _living().values()
-    if not processes or any(name in CLIENTS for name, _ in processes):
+    if not processes or _has_called_daemon() or any(name in CLIENTS for name, _ in processes):
         return None
     return sum(seconds for _, seconds in processes)
 
 
 def is_anothers(port: int) -> bool:
     """Whether a process that is surely not below this one listens on the port."""
-    strangers = listeners(port)
-    for pid, (name, _) in _living().items():
-        if name in CLIENTS:
-            return False  # A daemon has started the server, so its sockets cannot be told from a stranger's.
+    strangers, processes = listeners(port), _living()
+    if _has_called_daemon() or any(name in CLIENTS for name, _ in processes.values()):
+        return False  # A daemon has started the server, so its sockets cannot be told from a stranger's.
+    for pid in processes:
         try:
             numbers = os.listdir(f"/proc/{pid}/fd")
         except PermissionError:

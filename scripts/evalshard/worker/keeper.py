@@ -11,8 +11,9 @@ from typing import Any
 
 from . import evidence, health
 from .colours import without_colours
+from .daemon_guard import IN_SERVICE
 from .launch import Launcher, Stopped
-from .life import PORT_TAKEN, Life
+from .life import PORT_TAKEN, UNGUARDED, Life
 from .outcomes import classify
 from .reservations import Port, reserve
 from .services import GIVEN_UP, LOADING, Service, Services, mask_for, port_of
@@ -22,11 +23,8 @@ from .variables import python_path, thread_limits
 MOST_LOSSES = 4
 MOST_PORTS = 3
 TAIL_LINES, TAIL_BYTES = 5, 800
-# Ways to start a container that daemon_guard.py cannot label: through sudo, by the engine's path, or with Compose.
-_UNGUARDED = re.compile(
-    r"(\bsudo( +-\S+)* +|\S*/)(docker|podman|nerdctl)( +container)? +run\b"
-    r"|\b(docker|podman|nerdctl)[ -]compose\b(?=[^;&|\n]* (up|run)\b)"
-)
+# An engine that is named by its path gets past the wrappers of daemon_guard.py, unless `sudo` calls it.
+_UNGUARDED = re.compile(r"(\bsudo( +-\S+)* +)?\S*/(docker|podman|nerdctl)( +container)? +run\b")
 
 
 class Keeper:
@@ -161,7 +159,7 @@ class Keeper:
             own["PYTHONPATH"] = python_path(self.spec, own["PYTHONPATH"])
         withheld = service.settings.get("withheld", ())
         environ = {name: value for name, value in os.environ.items() if name not in withheld}
-        environ.update({**own, **self._gpu_variables})
+        environ.update({**own, **self._gpu_variables, IN_SERVICE: "1"})
         environ.update(thread_limits(service.settings.get("cpus", 0), environ))
         return {os.fsencode(name): os.fsencode(value) for name, value in environ.items()}
 
@@ -181,11 +179,8 @@ def why_unfit(services: Sequence[Service]) -> str:
     """Why a job cannot run these services; empty if it can."""
     holders: dict[int, Service] = {}
     for each in services:
-        if unguarded := _UNGUARDED.search(" ".join(each.command)):
-            return (
-                f"{each.title} uses `{unguarded[0]}`, whose container would outlive a killed job; "
-                "use a plain `docker run`, `podman run` or `nerdctl run`, or start it yourself and give its `url`"
-            )
+        if (unguarded := _UNGUARDED.search(" ".join(each.command))) and not unguarded[1]:
+            return f"{each.title} {UNGUARDED}"
         if not (each.url or each.has_own_port):
             first = holders.setdefault(port_of(each.health_url), each)
             if first is not each:

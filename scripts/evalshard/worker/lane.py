@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from . import evidence, gathering, hints, memory, slots, state_dir
 from .brake import Brake
 from .code_guard import CodeGuard
-from .credentials import Mask, of_job
+from .credentials import Mask
 from .fingerprints import InputWatch
 from .launch import TIMED_OUT, Launcher
 from .outcomes import CANCELLED, CANCELS, KILLED, classify, ended
@@ -23,6 +23,7 @@ from .row_folder import inventory
 from .search import Search
 from .turns import Spoiled, Turns
 from .variables import RowVariables
+from .views import Views
 
 if TYPE_CHECKING:
     from .services import Service
@@ -38,6 +39,7 @@ class Shared(NamedTuple):
     guard: CodeGuard | None
     services: Sequence[Service]
     turns: Turns | None
+    search: Search
 
 
 class Lane:
@@ -50,11 +52,13 @@ class Lane:
             from .services import Services, mask_for  # Imported here, so that other jobs start faster.
 
             self.services = Services(spec, shared.services, lambda: self.launcher.stopping)
-        self.launcher: Launcher = Launcher(mask_for(spec) if self.services else Mask(of_job(spec)), supervisor)
+        self.launcher: Launcher = Launcher(
+            mask_for(spec) if self.services else Mask(shared.search.within_reach), supervisor
+        )
         # Whether the job's container has lost a process to memory during the row that ran last, and not its command.
         self.saw_other_kill = False
-        self.search = Search(spec, self.journal)
-        self.result_files = ResultFiles()
+        self.search = shared.search
+        self.result_files, self.views = ResultFiles(), Views()
         self.host = os.uname().nodename
         self.longest_s = 0.0
         self.brake = Brake(spec["repeat_limit"])
@@ -76,6 +80,7 @@ class Lane:
         try:
             self._take_rows(counter, began)
         finally:
+            self.views.finish()
             self.result_files.finish()
 
     def _take_rows(self, counter: int, began: float) -> None:
@@ -136,9 +141,7 @@ class Lane:
         if row["id"] in self.spec["state_dirs"]:
             values[slots.STATE_DIR] = state_dir.prepare(self.spec, row["id"], rank, self.inputs.fingerprints(paths))
         if "views" in row:
-            from . import views  # Imported here, so that other jobs start faster.
-
-            views.make(row["views"], values)
+            self.views.make(row["views"], values)
         redirected = self.guard.before_row(row) if self.guard else row
         if self.services:
             redirected = {**redirected, "env": {**self.services.env(), **redirected.get("env", {})}}
@@ -165,7 +168,7 @@ class Lane:
             self.preemption.after_row(argv)
         duration_s, finished_at = time.monotonic() - began, evidence.now()
         if "views" in row:
-            views.remove(row["views"])
+            self.views.remove(row["views"])
         if self.turns and not block_reason and (spoiled := self.spoiled(alone)):
             inventory(folder, logs)
             return spoiled

@@ -22,6 +22,10 @@ SILENCE_S, WORKING_S = 30.0, 600.0
 # It works if it uses this share of a core.
 WORKING_SHARE = 0.02
 PORT_TAKEN = "found its port taken by another program"
+UNGUARDED = (
+    "starts a container that would outlive a killed job, such as by the engine's full path; "
+    "use a plain `docker run`, `podman run` or `nerdctl run`, or start it yourself and give its `url`"
+)
 
 
 class Life:
@@ -73,6 +77,8 @@ class Life:
         self._broken_at = min(self._broken_at, time.monotonic()) if answer == health.BROKEN else float("inf")
         if answer == health.REFUSED and self.was_ready:
             self._fault = "stopped listening"
+        elif answer == health.HEALTHY and not (self.was_ready or service.url) and health.has_unguarded_client():
+            self._fault = UNGUARDED
         elif answer == health.HEALTHY and self._may_be_anothers():
             self._fault = PORT_TAKEN
         elif answer == health.HEALTHY:

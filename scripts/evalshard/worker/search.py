@@ -21,7 +21,8 @@ class Search:
 
     def __init__(self, spec: dict[str, Any], journal: int) -> None:
         self.spec, self.journal, self.began_ns = spec, journal, 0
-        self.secrets = searchable(of_job(spec), spec["secrets"])
+        self.within_reach = of_job(spec)
+        self.secrets = searchable(self.within_reach, spec["secrets"])
         if self.secrets:
             from .scanner import Scanner  # Imported here, so that other jobs start faster.
 

@@ -70,7 +70,9 @@ def main(spec_path: str) -> None:
     search = Search(spec, journal)
     search.begin()
     with daemon_guard.guarding(home):
-        ending = Supervisor(spec, home, journal).run()
+        if folders := python_path(spec, os.environ.get("PYTHONPATH", "")):
+            os.environ["PYTHONPATH"] = folders
+        ending = Supervisor(spec, home, search).run()
     if home == spec["out"]:
         search.in_the_rest()
     os.close(journal)
@@ -95,14 +97,13 @@ def enter(spec: dict[str, Any]) -> None:
     os.environ.update(spec["environ"], PWD=spec["cwd"], EVALSHARD_TASK=spec["task"])
     if spec["nodes"] > 1:
         os.environ.update(ranks.rendezvous(spec))
-    if folders := python_path(spec, os.environ.get("PYTHONPATH", "")):
-        os.environ["PYTHONPATH"] = folders
     os.chdir(spec["cwd"])
 
 
 class Supervisor:
-    def __init__(self, spec: dict[str, Any], home: str, journal: int) -> None:
-        self.spec, self.home, self.journal = spec, home, journal
+    def __init__(self, spec: dict[str, Any], home: str, search: Search) -> None:
+        self.spec, self.home, self.search = spec, home, search
+        self.journal = journal = search.journal
         self.reaper = ChildReaper()
         self.began = self.beat_at = time.monotonic()
         self.heartbeat = os.open(f"{home}/{evidence.HEARTBEAT}", os.O_RDWR | os.O_CREAT, 0o666)
@@ -147,7 +148,7 @@ class Supervisor:
 
     def drain(self, number: int, supervisor: int) -> int:
         os.environ.update(self.gpus.of_lane(number))
-        shared = Shared(self.journal, self.inputs, self.guard, self.services, self.turns)
+        shared = Shared(self.journal, self.inputs, self.guard, self.services, self.turns, self.search)
         lane = Lane(self.spec, supervisor, self.block_reason, shared)
         # The heartbeat uses only the file's time, so its offset can count the rows that lanes have taken.
         try:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import slots
+from .daemon_guard import LABELLER
 from .evidence import attempt_of
 from .ranks import Peers
 from .redirect import STARTUP
@@ -69,5 +70,5 @@ class RowVariables:
 def python_path(spec: dict[str, Any], given: str) -> str:
     """Return our start-up folder and the project's import folders, followed by those that the user has `given`."""
     ours = [os.path.normpath(os.path.join(spec["cwd"], path)) for path in spec["python_path"]]
-    startup = STARTUP if spec.get("code", {}).get("frozen") else ""
+    startup = STARTUP if spec.get("code", {}).get("frozen") or LABELLER in os.environ else ""
     return os.pathsep.join(filter(None, [startup, *ours, given]))

@@ -1,4 +1,4 @@
-"""Makes a row's Python import the snapshot, whichever way its environment leads to the live code.
+"""Makes a row's Python import the snapshot, whichever way its environment leads to the live code, and label containers.
 
 Python loads this at start-up, after the .pth files of editable installs. Live code that cannot be redirected, and that
 has changed since the freeze, is noted in the attempt's journal. This runs in the user's interpreter, so it imports
@@ -125,6 +125,30 @@ class FrozenImports:
                 journal.write(json.dumps(event, separators=(",", ":")).encode() + b"\n")
 
 
+class LabelledContainers:
+    """Has Docker's SDK label its containers, so that they end with the row. worker/daemon_guard.py explains how."""
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> None:
+        # The SDK imports this module just after its client for the API.
+        if name == "docker.client" and "docker.api.container" in sys.modules:
+            self.patch(sys.modules["docker.api.container"].ContainerApiMixin)
+
+    def patch(self, mixin: "Any") -> None:
+        original = mixin.create_container_from_config
+
+        def create(client: "Any", config: "Any", *more: "Any", **named: "Any") -> "Any":
+            import json
+            import subprocess
+
+            socket = getattr(getattr(client, "_custom_adapter", None), "socket_path", "")
+            argv = [*json.loads(os.environ["EVALSHARD_CONTAINER_LABELLER"]), socket and "unix://" + socket]
+            key, value = subprocess.check_output(argv).decode().strip().split("=")
+            config["Labels"] = {**(config.get("Labels") or {}), key: value}
+            return original(client, config, *more, **named)
+
+        mixin.create_container_from_config = create
+
+
 def start() -> None:
     own_folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != own_folder]
@@ -134,6 +158,8 @@ def start() -> None:
         sys.meta_path.insert(0, imports)
         if hasattr(sys, "addaudithook"):
             sys.addaudithook(imports.on_event)
+    if "EVALSHARD_CONTAINER_LABELLER" in os.environ:
+        sys.meta_path.insert(0, LabelledContainers())
     # Load the sitecustomize module that this one hides, if there is one.
     own = sys.modules.pop(__name__)
     try:
