@@ -44,12 +44,13 @@ def test_key_files_in_an_asset_are_masked_and_never_staged(project):
         stager.asset("keys")
 
 
-def test_readers_of_one_folder_see_no_cache_of_another_that_runs_at_the_same_time_or_in_the_same_job(project):
+@pytest.mark.parametrize("folder", ["${prep:ds}", '"$(dirname "${prep:ds/data}")"'])
+def test_readers_see_no_cache_of_another_that_runs_at_the_same_time_or_in_the_same_job(project, folder):
     project.site(box={"backend": "local", "cpus": 2})
     meet = f"touch {project.trace}/{{n}}; until [ $(ls {project.trace} | wc -l) -ge 2 ]; do sleep 0.02; done"
-    script = f"touch ${{prep:ds}}/cache-{{n}}; {meet}; ls ${{prep:ds}}; ln -s ${{prep:ds}} {{row_dir}}/read"
+    script = f"[ {{n}} -gt 7 ] || touch {folder}/cache-{{n}}; {meet}; ls {folder}; ln -s {folder} {{row_dir}}/read"
     project.manifest(
-        {"id": "prep", "shell": "mkdir {row_dir}/ds; echo x > {row_dir}/ds/data"},
+        {"id": "prep", "shell": "mkdir {row_dir}/ds; echo x > {row_dir}/ds/data; cd {row_dir}; touch $(seq 1001)"},
         {
             "id": "r{n}",
             "matrix": {"n": {"range": [0, 12]}},
@@ -60,7 +61,8 @@ def test_readers_of_one_folder_see_no_cache_of_another_that_runs_at_the_same_tim
         },
     )
     project.run()
-    assert [project.stdout(f"r{n}") for n in range(12)] == [f"cache-{n}\ndata\n" for n in range(12)]
+    assert [project.stdout(f"r{n}") for n in range(12)] == [f"cache-{n}\n" * (n <= 7) + "data\n" for n in range(12)]
     assert max(len(each["row_ids"]) for each in project.receipts("submit_pending")) > 1
     assert (project.root / "rows/r0/read/data").read_text() == "x\n"
     assert project.collection()["complete_baseline"] and not list(project.root.rglob("cache-*"))
+    assert not list(project.root.glob("ops/views/*/own/*/* spare"))

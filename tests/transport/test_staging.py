@@ -8,11 +8,14 @@ import sys
 import pytest
 
 from evalshard.backends.base import Context
+from evalshard.backends.pool import Pool
 from evalshard.backends.transport.bundles import Bundle
 from evalshard.backends.transport.disk import DiskTransport
 from evalshard.backends.transport.juicefs import JuiceFSTransport, MountedVolume
 from evalshard.backends.transport.staging import BootstrapSpec, Stager, output_prefix
+from evalshard.lifecycle.jobs import make_spec
 from evalshard.manifest.rows import Row
+from evalshard.model.config import Config
 from evalshard.state.run import Run
 from evalshard.support.errors import UserError
 
@@ -143,3 +146,18 @@ def test_an_ignored_path_in_a_command_is_pointed_out(frozen):
     stager = Stager(Context("remote", run.layout, run.plan, lambda: None), "/inputs")
     row = Row(id="a", argv=("./tool.sh", "--in=./private.txt", "data/weights.bin"))
     assert stager.unstaged_paths([row]) == ["private.txt"]
+
+
+def test_readers_that_share_a_job_do_not_see_each_others_caches(project, tmp_path):
+    reader = {"id": "r{n}", "matrix": {"n": [1, 2]}, "shell": "touch ${prep:ds}/cache-{n}; ls ${prep:ds}"}
+    project.manifest({"id": "prep", "shell": "mkdir {row_dir}/ds; touch {row_dir}/ds/data"}, reader)
+    project.run()
+    run, disk = Run.open(project.root), store_in(tmp_path, packed=True)
+    stager = Stager(Context("remote", run.layout, run.plan, lambda: None), str(tmp_path / "node/inputs"))
+    shard, inputs = run.shards[run.shard_of["r1"]], {"${prep:ds}": str(run.layout.rows / "prep/ds")}
+    spec = make_spec(run, Config(manifest=""), shard, ["r1", "r2"], Pool(backend="remote"), inputs)
+    staged_inputs = stager.staged_inputs(stager.adapt(spec, str(tmp_path / "node/out")))
+    disk.stage(staged_inputs.bundles)
+    assert start(staged_inputs, BootstrapSpec(source=str(tmp_path / "store/staged"))).returncode == 0
+    listed = [(tmp_path / f"node/out/rows/r{n}/stdout.log").read_text() for n in (1, 2)]
+    assert listed == ["cache-1\ndata\n", "cache-2\ndata\n"]

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from evalshard.backends.base import Backend, Context, Job
 from evalshard.backends.pool import Pool
 from evalshard.lifecycle import state_dirs
-from evalshard.lifecycle.views import Views
+from evalshard.lifecycle.views import views_of
 from evalshard.manifest.rows import Row, input_name
 from evalshard.manifest_kinds import kind_named
 from evalshard.model.config import Config
@@ -56,7 +56,6 @@ def make_spec(
     declared = tuple(dict.fromkeys(name for row in (first_row, *rows) for name in row.env_names))
     own = tuple(dict.fromkeys([*config.secrets, *declared]))
     private = [name for name in declared if name not in config.secrets]
-    views = Views(run, inputs if pool.SHARES_DISK else {}, f"{shard.shard_id}.{number}")
     return Spec(
         identity=run.attempt_identity(shard.shard_id, number, row_ids, shard.pool),
         job_name=job_name(run, shard.shard_id, number),
@@ -89,7 +88,7 @@ def make_spec(
                 targets=row.provider.targets if row.provider else (),
                 env=row.env,
                 gathered=_gathered(row, inputs) if row.globbed else {},
-                views=views.of(row),
+                views=views_of(run, row, inputs, f"{shard.shard_id}.{number}") if inputs else {},
                 attempt=_own_attempt(run, row.id, number),
                 threads=row.size.cpus if row.states_cpus else 0,
                 uses_port=row.uses_port,

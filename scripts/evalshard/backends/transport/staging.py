@@ -19,7 +19,7 @@ from evalshard.model import assets
 from evalshard.model.outcomes import RowResult
 from evalshard.model.snapshot import Listing
 from evalshard.model.snapshot.names import from_top, key_file
-from evalshard.model.spec import Spec
+from evalshard.model.spec import Spec, SpecRow
 from evalshard.support import files
 from evalshard.support.errors import UserError
 from evalshard.worker import bootstrap, evidence, state_dir, store
@@ -257,7 +257,13 @@ class Stager:
         if not isinstance(spec.code, UnsetType):
             code = replace(spec.code, frozen=self._path(self.code), listing="", changed=self._changed_code)
             spec = replace(spec, code=code)
-        return replace(spec, cwd=self._cwd, out=out, inputs=inputs)
+        rows = tuple(replace(row, views=self._views(spec, row)) if row.views else row for row in spec.rows)
+        return replace(spec, cwd=self._cwd, out=out, inputs=inputs, rows=rows)
+
+    def _views(self, spec: Spec, row: SpecRow) -> dict[str, str]:
+        """A view is made of hard links, so it lies beside the staged copies."""
+        home = f"{self.root}/views/{spec.job_name}/{row.id}"
+        return {self._path(self.output(each)): f"{home}/{each}" for each in map(os.path.basename, row.views)}
 
     def staged_inputs(self, spec: Spec) -> StagedInputs:
         """Return the bundles that an adapted spec needs. Raises `UserError` if the code has changed since `adapt`."""
