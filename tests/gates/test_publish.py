@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from evalshard.evidence.audit import audit
 from evalshard.evidence.collect import collect
 from evalshard.gates import catalog, publication
+from evalshard.gates.record_store import GateRecordStore
 from evalshard.model.plan import Reuse
 from evalshard.scores.standing import check
 from evalshard.state.run import Run
@@ -131,6 +132,15 @@ def test_the_audit_does_not_take_the_stage_on_trust(finished_once):
     for gate in ("preflight", "smoke", "pilot", "approval"):
         run.history.policy_records = [each for each in gates if each.state != f"{gate} passed"]
         assert failures(collected) == [f"it carries no passed {gate} for its inputs"]
+
+
+def test_a_run_in_another_image_than_its_smoke_is_refused(finished_once, monkeypatch):
+    collected = check(Run.open(finished_once.root))
+    records = [replace(each, images={"local": "sha256:1"}) for each in GateRecordStore.inside(collected.run).records]
+    monkeypatch.setattr(GateRecordStore, "records", records)
+    for digest, told in (("sha256:1", []), ("sha256:2", ["pool local ran another image than it did in the smoke"])):
+        collected.run.plan = replace(collected.run.plan, preflight={"local": {"image_digest": digest}})
+        assert failures(collected) == told
 
 
 def test_mixed_code_and_rows_that_measured_nothing_are_refused(finished_once):

@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from cloudml.registry import Registry
+
 
 @pytest.mark.slurm
 def test_an_editable_install_that_a_setup_line_activates_leads_to_the_snapshot(project, tmp_path):
@@ -39,3 +41,17 @@ def test_a_row_is_bound_to_the_image_file_that_it_ran_in(project):
     assert "Not reused: a, swap (the image changed)" in project.run("-n", **reuse)
     image.write_text("first")
     assert "reusing 1 row of" in project.run("-n", **reuse)
+
+
+@pytest.mark.slurm
+def test_a_row_is_out_of_date_if_its_images_tag_moves_while_it_runs(project):
+    with Registry() as registry:
+        registry.push("eval", "latest", "first")
+        project.pool(container=f"""sh -c 'exec "$@"' docker://{registry.host}/eval""")
+        project.manifest({"id": "a", "command": "true"}, project.traced("late", "go", depends_on=["a"]))
+        driver = project.start()
+        project.await_starts(late=1)
+        registry.push("eval", "latest", "second")
+        project.open_gate()
+        driver.wait()
+    assert project.collection()["out_of_date"] == {"late": "the image changed"}

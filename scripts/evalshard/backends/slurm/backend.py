@@ -31,8 +31,9 @@ from evalshard.backends.base import (
     Unsure,
     worker_zip,
 )
-from evalshard.backends.slurm import image_file, limits, plugin, request, sbatch, scripts, steps
+from evalshard.backends.slurm import limits, plugin, request, sbatch, scripts, steps
 from evalshard.backends.slurm.account_limits import AccountLimits
+from evalshard.backends.slurm.image import ImageWatch
 from evalshard.backends.slurm.preflight import PartitionChooser
 from evalshard.backends.slurm.queries import Cluster
 from evalshard.backends.slurm.request import PartitionChoice
@@ -60,6 +61,7 @@ class SlurmBackend(Backend):
         self._watch = JobWatcher(self.cluster, self._log)
         lock = self.layout.shard_lock(f"sbatch-{evidence.sha256(context.name.encode())[:8]}")
         self._sbatch = sbatch.Sbatch(lock, pool.command_timeout_s)
+        self._image = ImageWatch(pool.image_name)
         self._chooser: PartitionChooser | None = None
         self._places: dict[str, PartitionChoice] = {}
         # The largest array to send. A submit limit refuses a whole array, so this halves after each refusal.
@@ -110,7 +112,7 @@ class SlurmBackend(Backend):
             "max_array_size": int(self._config["MaxArraySize"]),
             "accounting": "slurmdbd" in self._config.get("AccountingStorageType", ""),
         }
-        if digest := image_file.digest(pool.image_name):
+        if digest := self._image.now():
             found["image_digest"] = digest
         return Preflight(found, refused)
 
@@ -258,8 +260,7 @@ class SlurmBackend(Backend):
         return self._watch.poll(jobs)
 
     def image_that_ran(self, job: Job) -> str:
-        # Nothing pins an image file, so it may have been replaced while the job waited or ran.
-        return image_file.digest_at_end(self.pool.image_name, job.folder / evidence.JOURNAL)
+        return self._image.after_job(job.folder / evidence.JOURNAL)
 
     def stop(self, jobs: Sequence[Job]) -> None:
         """Cancel only the SLURM jobs that the last poll matched to these jobs, because SLURM reuses IDs."""

@@ -5,7 +5,7 @@ import shlex
 
 from evalshard.backends.base import Backend, Context
 from evalshard.backends.pool import Coverage, terms
-from evalshard.backends.slurm import image_file
+from evalshard.backends.slurm import image
 from evalshard.backends.slurm.settings import SlurmSettings
 from evalshard.manifest.rows import Row
 
@@ -40,7 +40,7 @@ class SlurmPool(SlurmSettings, frozen=True, kw_only=True):
         return self.setup
 
     def image_digest(self) -> str:
-        return image_file.digest(self.image_name) or super().image_digest()
+        return image.ImageWatch(self.image_name).now() or super().image_digest()
 
     def approval_covers(self) -> Coverage:
         # Each listed partition and cluster is a term of its own, so that a shorter list needs no new approval.
