@@ -7,6 +7,7 @@ from pathlib import Path
 
 from evalshard.lifecycle.lifecycle import Lifecycle
 from evalshard.lifecycle.settings import LifecycleSettings
+from evalshard.model import snapshot
 from evalshard.model.config import Config
 from evalshard.placement.site import Site, saved_site
 from evalshard.state.run import Run
@@ -30,6 +31,7 @@ def main(args: Namespace) -> int:
     pool = saved_site(run.layout).pools.get(shard.pool)
     if not pool or pool.backend != "stock":
         raise UserError(f"shard {args.shard} is placed on pool {shard.pool}; run it with that pool's profile")
+    snapshot.wake(run.with_code_of(shard.shard_id).layout)
     config = Config(manifest=run.plan.manifest_name, secrets=run.plan.secrets)
     lifecycle = Lifecycle(run, LifecycleSettings(config, Site(pools={shard.pool: pool}), retries=0), [shard])
     endings: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()

@@ -171,6 +171,7 @@ class Driver:
         run, site = self.run, self.request.site
         save_site(run.layout, site)
         for view in run.by_code().values():
+            snapshot.wake(view.layout)
             snapshot.relink(view.layout, view.plan.code)
         recorded = {receipt.reason for receipt in run.history.changes if receipt.subject == "code"}
         if unrecorded := [change for change in self._changes if change.reason not in recorded]:
@@ -308,4 +309,8 @@ def conclude(run: Run, earlier: tuple[str, Audit] | None = None) -> Collected:
     if run.layout.scores.exists() and run.has_scores:
         say(f"To see the scores: {shlex.join(['evalshard', 'scores', str(run.layout.root)])}")
     say(f"Report: {run.layout.html}")
+    # A snapshot in which a row has changed a file keeps all of its own, as evidence.
+    if run.watches_code and not (run.history.live_attempts() or any(collected.collection.snapshot_leftovers.values())):
+        for view in filter(lambda view: view.has_listing, run.by_code().values()):
+            snapshot.rest(view.layout, view.plan.code)
     return collected

@@ -29,6 +29,8 @@ class Layout:
         self.scoped_manifest = self.source / "scoped-manifest.json"
         self.snapshot = self.source / "code"
         self.code_listing = self.source / "code.json"
+        # Exists while the snapshot may share files with other runs.
+        self.resting = self.source / "resting"
         # Joining paths is slow, and these are asked for again and again.
         self._attempt_folders: dict[tuple[str, int], Path] = {}
         self._rows_folders: dict[tuple[str, int], Path] = {}

@@ -6,6 +6,7 @@ Every name is relative to the project's folder, so a file elsewhere in its repos
 from evalshard.model.snapshot.frozen_copy import leftovers, take
 from evalshard.model.snapshot.links import Linker, links_to_project, relink
 from evalshard.model.snapshot.listing import Listing, differences, survey, uncommitted
+from evalshard.model.snapshot.sharing import rest, wake
 
 __all__ = [
     "Linker",
@@ -14,7 +15,9 @@ __all__ = [
     "leftovers",
     "links_to_project",
     "relink",
+    "rest",
     "survey",
     "take",
     "uncommitted",
+    "wake",
 ]

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
+from functools import cache, partial
 from pathlib import Path
 
 from evalshard.model.layout import Layout
@@ -45,17 +46,16 @@ def _copy(top: Path, target: Path, listing: Listing) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     target.mkdir(mode=0o700)  # Closed to others until all that is in it has its mode.
     subfolder, linked = listing.subfolder, set(listing.linked)
+    make_folder = cache(partial(links.make_folder, top, target))
     for name, digest in (listing.code | listing.settings).items():
         if name in linked:
             continue
         place = from_top(subfolder, name)
-        source, copy = top / place, target / place
-        links.make_folder(top, target, os.path.dirname(place))
+        source, copy = f"{top}/{place}", f"{target}/{place}"
+        make_folder(os.path.dirname(place))
         if digest.startswith(evidence.LINK):
-            copy.symlink_to(digest.removeprefix(evidence.LINK))
-            continue
-        _copy_file(source, copy)
-        if name in listing.code and evidence.file_sha256(copy) != digest:
+            os.symlink(digest.removeprefix(evidence.LINK), copy)
+        elif _copy_file(source, copy) != digest and name in listing.code:
             raise UserError(
                 f"{source} changed while it was being frozen; run the same command again, or have git ignore it"
             )
@@ -67,20 +67,24 @@ def _copy(top: Path, target: Path, listing: Listing) -> None:
     restrict_like(target, top)
 
 
-def _copy_file(source: Path, copy: Path) -> None:
-    """Copy a file and its time. Where the file system can, the two share their blocks until one is written to.
+def _copy_file(source: str, copy: str) -> str:
+    """Copy a file and its time, and return the copy's digest. Where the file system can, the two share their blocks.
 
     A hard link would always be free, but a row that wrote to it would change another run's file, or the user's.
     """
-    with source.open("rb", buffering=0) as old, copy.open("wb", buffering=0) as new:
-        before, made = os.fstat(old.fileno()), os.fstat(new.fileno())
+    with open(source, "rb", buffering=0) as old, open(copy, "w+b", buffering=0) as new:
+        before, made, copied = os.fstat(old.fileno()), os.fstat(new.fileno()), 0
         with contextlib.suppress(OSError, AttributeError):  # Not every system has this call, or allows it across disks.
-            os.copy_file_range(old.fileno(), new.fileno(), before.st_size)
-        shutil.copyfileobj(old, new)
-    copy.chmod(links.mode_like(before, made))
-    if source.is_symlink():
-        restrict_like(copy, source)
+            copied = os.copy_file_range(old.fileno(), new.fileno(), before.st_size)
+        if copied < before.st_size:
+            shutil.copyfileobj(old, new)
+        os.fchmod(new.fileno(), links.mode_like(before, made))
+        digest = evidence.open_file_sha256(new.fileno(), before.st_size)
+    # After closing it, since NFS sets a file's time when its data arrives.
     os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
+    if os.path.islink(source):
+        restrict_like(Path(copy), Path(source))
+    return digest
 
 
 def _keep_originals(project: Path, originals: Path, listing: Listing, uncommitted: list[str]) -> None:
@@ -92,7 +96,7 @@ def _keep_originals(project: Path, originals: Path, listing: Listing, uncommitte
         if (name in changed or name.startswith(folders)) and name not in linked and digest.isalnum():
             originals.mkdir(mode=0o700, exist_ok=True)
             if not (originals / digest).exists():
-                _copy_file(project / name, originals / digest)
+                _copy_file(f"{project}/{name}", f"{originals}/{digest}")
 
 
 def _own_imports(workdir: Path, listing: Listing) -> tuple[str, ...]:

@@ -104,9 +104,9 @@ class Linker:
     def _start(self) -> None:
         listing = files.read(self._layout.code_listing, Listing)
         self._repositories = names.repositories(Path(self._code.workdir), self._top)
-        inside = [*listing.code, *listing.settings, *listing.linked, *(f"{name}/*" for name in listing.folders), "*"]
-        for name in inside:
-            self._watch_above(names.from_top(listing.subfolder, name))
+        parents = {name.rpartition("/")[0] for name in (*listing.code, *listing.settings, *listing.linked)}
+        for folder in {*parents, *listing.folders, ""}:
+            self._watch_above(names.from_top(listing.subfolder, os.path.join(folder, "*")))
         root = self._layout.root.resolve()
         if root.is_relative_to(self._top):
             self._watch_above(str(root.relative_to(self._top)))

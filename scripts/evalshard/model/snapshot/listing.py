@@ -2,7 +2,9 @@
 
 import os
 import re
+import stat
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -39,17 +41,16 @@ class Listing(Struct, frozen=True, kw_only=True):
     bypassing: tuple[str, ...] = ()
 
 
-def _digest(path: Path, top: Path) -> str:
-    """A file's digest, or a link's target.
+def _link_digest(path: Path, top: Path) -> str:
+    """A link's target, made relative if it is inside the repository.
 
-    A link inside the repository is made relative. A link to a file outside counts as that file, unless it is large.
+    A link to a file outside counts as that file, unless it is large.
     """
-    if path.is_symlink():
-        target = Path(os.path.realpath(path))
-        if target.is_relative_to(top):
-            return evidence.LINK + os.path.relpath(target, path.parent)
-        if not target.is_file() or target.stat().st_size > LARGE_BYTES:
-            return evidence.LINK + str(target)
+    target = Path(os.path.realpath(path))
+    if target.is_relative_to(top):
+        return evidence.LINK + os.path.relpath(target, path.parent)
+    if not target.is_file() or target.stat().st_size > LARGE_BYTES:
+        return evidence.LINK + str(target)
     return evidence.file_sha256(path)
 
 
@@ -72,22 +73,28 @@ def survey(workdir: Path, root: Path, settings: Collection[Path], frozen: Listin
     not_code = {os.path.relpath(path, workdir) for path in settings}
     code, other, linked = {}, {}, set()
     found = names.in_git(workdir, top, root) if in_git else ((path, False) for path in names.scripts(workdir))
+    inside, consoles = f"{workdir}/", names.consoles()
     for path, stays in found:
-        name = os.path.relpath(path, workdir)
-        if named(name, CACHES) or f"{path}/".startswith(f"{root}/"):
+        text = str(path)
+        name = text.removeprefix(inside) if text.startswith(inside) else os.path.relpath(text, workdir)
+        if named(name, CACHES) or f"{text}/".startswith(f"{root}/"):
             continue
         if stays:
             linked.add(name)
-        elif keys := names.key_file(name, path):
+            continue
+        status = os.lstat(text)
+        is_link = stat.S_ISLNK(status.st_mode)
+        digest = partial(_link_digest, path, top) if is_link else partial(evidence.file_sha256, text)
+        if keys := names.key_file(name, path if is_link else None):
             linked.add(keys)
-        elif name in not_code or name.startswith("profiles/") or names.is_console(name, path):
-            other[name] = _digest(path, top)
-        elif path.lstat().st_size > LARGE_BYTES:
+        elif name in not_code or name.startswith("profiles/") or names.is_console(name, status, consoles):
+            other[name] = digest()
+        elif status.st_size > LARGE_BYTES:
             known = frozen.code.get(name) if frozen and name in frozen.linked else None
-            code[name] = known or _digest(path, top)
+            code[name] = known or digest()
             linked.add(name)
         else:
-            (other if names.is_manifest(path) else code)[name] = _digest(path, top)
+            (other if names.is_manifest(path) else code)[name] = digest()
     outside = {
         name: {
             str(each.relative_to(workdir / name)): evidence.file_sha256(each) for each in names.scripts(workdir / name)

@@ -59,22 +59,25 @@ def holds_keys(name: str) -> bool:
     return any(map(is_key_file, name.split("/")))
 
 
-def key_file(name: str, path: Path) -> str:
-    """The name up to its first part that may hold keys; empty if it has none and is no link to such a file."""
+def key_file(name: str, path: Path | None) -> str:
+    """The name up to its first part that may hold keys; empty if it has none and `path` is no link to such a file."""
     parts = name.split("/")
     for depth, part in enumerate(parts, 1):
         if is_key_file(part):
             return "/".join(parts[:depth])
-    return name if path.is_symlink() and is_key_file(os.path.basename(os.path.realpath(path))) else ""
+    return name if path and path.is_symlink() and is_key_file(os.path.basename(os.path.realpath(path))) else ""
 
 
-def is_console(name: str, path: Path) -> bool:
-    """Whether the file holds a driver's own output, and so is not code."""
-    if "/" not in name and named(name, CONSOLE_LOGS):
-        return True
+def consoles() -> set[tuple[int, int]]:
+    """The device and inode of the files that this process prints to."""
     with contextlib.suppress(OSError):
-        return any(os.path.samestat(path.lstat(), os.fstat(fd)) for fd in (1, 2))
-    return False
+        return {(each.st_dev, each.st_ino) for each in map(os.fstat, (1, 2))}
+    return set()
+
+
+def is_console(name: str, status: os.stat_result, printed_to: Collection[tuple[int, int]]) -> bool:
+    """Whether the file holds a driver's own output, and so is not code."""
+    return ("/" not in name and named(name, CONSOLE_LOGS)) or (status.st_dev, status.st_ino) in printed_to
 
 
 def is_manifest(path: Path) -> bool:
@@ -104,7 +107,7 @@ def _files(folder: Path, *options: str) -> Iterator[Path]:
     """The files that git lists with these options, with those of submodules and other nested repositories."""
     for name in git.ls(folder, *options):
         path = folder / name
-        if path.is_file() or path.is_symlink():
+        if os.path.isfile(path) or os.path.islink(path):
             yield path
         elif (path / ".git").exists():
             yield from _files(path, "--cached", "--others")
