@@ -47,8 +47,7 @@ test-install: setup
 test-slow: setup-slow
 	$(PYTEST) -m slow -n 2
 
-test-guides: setup-slow
-	$(PYTEST) -m guides
+test-guides: example-lm-eval example-mujoco
 
 test-slurm: setup
 	$(PYTEST) -m slurm

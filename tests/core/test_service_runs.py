@@ -131,3 +131,13 @@ def test_a_state_dir_is_emptied_if_the_job_was_killed_just_after_a_loss(tmp_path
     (run.layout.attempt("s01", 1) / evidence.JOURNAL).write_bytes(b"".join(map(evidence.line, events)))
     state_dirs.keep_returned(run, attempt)
     assert state_dirs.folder(run, "r").exists() == is_kept
+
+
+def test_rows_of_different_scenes_share_no_job_even_with_one_service(project):
+    project.site(box={"backend": "local", "cpus": 8})
+    llm = {"command": "python3 -m http.server -b 127.0.0.1 {port}", "health_url": "tcp://127.0.0.1:{port}"}
+    rows = {"id": "{scene}-{n}", "matrix": {"scene": ["lab", "yard"], "n": [1, 2, 3]}, "scene": "{scene}"}
+    project.manifest(rows | {"uses": ["llm"], "command": "true"}, services={"llm": llm | {"max_copies": 1}})
+    project.run()
+    jobs = sorted(each["row_ids"] for each in project.receipts("submit_pending"))
+    assert jobs == [["lab-1", "lab-2", "lab-3"], ["yard-1", "yard-2", "yard-3"]]

@@ -61,3 +61,4 @@ def test_the_guide_can_be_followed(set_up, visit, tmp_path):
     decision = json.loads((project.path / "runs/duel/ops/collection.json").read_text())["decision"]
     assert (decision["state"], decision["best"]) == ("decided", ["step-400"])
     assert decision["rows_run"] <= 250 and decision["rows_run"] + decision["rows_skipped"] == 1000
+    print(f"\n{table}\nThe project is in {project.path}")
