@@ -62,8 +62,11 @@ class Journal:
         """Go on with these bytes of the journal."""
         for line in data.split(b"\n")[:-1]:
             self._offset += len(line) + 1
-            with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-                self._apply(_decode(line))
+            try:
+                entry = _decode(line)
+            except (msgspec.DecodeError, UnicodeError):
+                continue
+            self._apply(entry)
         return self
 
     def _apply(self, entry: _Entry) -> None:

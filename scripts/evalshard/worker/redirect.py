@@ -24,16 +24,22 @@ class Redirect:
         """`places` are the frozen files, relative to both the `live` repository and its `frozen` copy."""
         self.live, self.frozen = live, frozen
         self.places = set(places)
+        # The rows of a job have most of their words in common.
+        self._known_text = functools.lru_cache(maxsize=1024)(self.text)
         # A folder with nothing but a file such as .gitkeep is there for outputs, which belong in the live one.
         for place in [each for each in self.places if not os.path.basename(each).startswith(".")]:
             while (place := os.path.dirname(place)) not in self.places:
                 self.places.add(place)
+        self._last_parts = {*(each.rpartition("/")[2] for each in (live, *self.places)), "", ".", ".."}
 
     def path(self, path: str) -> str:
         """The frozen copy of an absolute path, or the path itself if it has none."""
         folder, name = os.path.split(path)
+        is_link = os.path.islink(path)
+        if not (is_link or name in self._last_parts):
+            return path
         # The repository may be named through a link, as a home folder often is.
-        for real in (path, os.path.join(_real_path(folder), name), _real_path(path) if os.path.islink(path) else ""):
+        for real in (path, os.path.join(_real_path(folder), name), _real_path(path) if is_link else ""):
             if f"{real}/".startswith(f"{self.live}/") and os.path.normpath(real)[len(self.live) + 1 :] in self.places:
                 return self.frozen + real[len(self.live) :]
         return path
@@ -48,7 +54,8 @@ class Redirect:
             if match[1] or start < done:
                 continue
             # A path may hold spaces, and then reaches to the end of the text or to a quote.
-            for path in (re.split("['\"\0]", text[start:], maxsplit=1)[0], self._word(text, start), match[2]):
+            readings = (re.split("['\"\0]", text[start:], maxsplit=1)[0], self._word(text, start), match[2])
+            for path in filter(None, dict.fromkeys(readings)):
                 if (frozen := self.path(path)) != path:
                     pieces += [text[done:start], frozen]
                     done = start + len(path)
@@ -65,7 +72,7 @@ class Redirect:
         redirected = []
         reaches_live = bool(IGNORES_PYTHONPATH.search(" ".join(argv)))
         for before, word in zip(["", *argv], argv):
-            new = self.text(word)
+            new = self._known_text(word)
             if "PYTHONPATH=" in new:
                 new = _SETS_PYTHONPATH.sub(lambda match: f"PYTHONPATH={STARTUP}{':' if match[1].strip() else ''}", new)
             is_script = new != word and re.fullmatch(r"-[a-z]*c", before)
