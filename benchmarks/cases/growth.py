@@ -5,16 +5,16 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from harness import BIN, ENVIRON, Bench, project, snakemake, timed
 
 CHECKPOINTS = {"id": "c{ckpt.step}", "matrix": {"ckpt": {"glob": "ckpts/*", "ready": ["DONE"]}}, "command": "true"}
-# The same watch without its pauses, so that a thousand revisions do not take a thousand times 2 s.
-UNPAUSED = "from evalshard.driver import quiet, watch\nquiet.QUIET_S = watch.LEAST_PAUSE_S = 0\n"
+# The same watch with hardly any pauses, so that a thousand revisions do not take a thousand times 2 s.
+UNPAUSED = "from evalshard.driver import quiet, watch\nquiet.QUIET_S, watch.MOST_PAUSE_S = 0, 0.005\n"
 
 
 def resume(folder: Path, added: int) -> float:
@@ -30,28 +30,36 @@ def adding(bench: Bench) -> None:
     bench.compare("a finished run of 10,000 rows", contenders)
 
 
+def submission_times(ledger: Path, driver: subprocess.Popen[bytes]) -> Iterator[float]:
+    with ledger.open() as file:
+        line = ""
+        while driver.poll() is None:
+            line += file.readline()
+            if not line.endswith("\n"):
+                time.sleep(0.002)
+                continue
+            receipt, line = json.loads(line), ""
+            if receipt["event"] == "submitted":
+                yield datetime.fromisoformat(receipt["at"]).timestamp()
+    raise RuntimeError("the watch ended early")
+
+
 def watch(folder: Path, checkpoints: int) -> list[float]:
     """Save each checkpoint once the last one was submitted. Returns the seconds from ready to submitted of each."""
     argv = [BIN / "snakemake", "--profile", "profiles/local", "--config", "watch={until: FINISHED}"]
     ledger, waits = folder / "runs/evals/ops/task-receipts.jsonl", []
     with subprocess.Popen(argv, cwd=folder, env=ENVIRON, stderr=subprocess.DEVNULL) as driver:
-        while not ledger.exists():
-            time.sleep(0.05)
-        with ledger.open() as lines:
+        try:
+            while not ledger.exists() and driver.poll() is None:
+                time.sleep(0.05)
+            submissions = submission_times(ledger, driver)
             for step in range(checkpoints):
                 (folder / f"ckpts/{step}").mkdir(parents=True)
                 (folder / f"ckpts/{step}/DONE").touch()
                 ready_at = time.time()
-                receipt: dict[str, Any] = {}
-                while receipt.get("event") != "submitted":
-                    if line := lines.readline():
-                        receipt = json.loads(line)
-                    elif driver.poll() is not None:
-                        raise RuntimeError("the watch ended early")
-                    else:
-                        time.sleep(0.002)
-                waits.append(datetime.fromisoformat(receipt["at"]).timestamp() - ready_at)
-        (folder / "FINISHED").touch()
+                waits.append(next(submissions) - ready_at)
+        finally:
+            (folder / "FINISHED").touch()
     return waits
 
 

@@ -1,22 +1,17 @@
 """Reading scores, writing the reports, and comparing two runs."""
 
 import json
-import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace as changed
 from pathlib import Path
 
 from harness import BIN, Bench, project, snakemake, timed
-from msgspec.structs import replace
 
 from evalshard import scores
-from evalshard.evidence.collect import Collected
 from evalshard.report import scored
 from evalshard.scores.standing import check
-from evalshard.state.revisions import WithFormer
 from evalshard.state.run import Run
 
 SEEDS = 5
@@ -34,7 +29,7 @@ def run(bench: Bench) -> None:
         folder = project(home / "large", row | {"scores": "scores.json"}, table={"repeats": ["seed"]})
         snakemake(folder)
         root = folder / "runs/evals"
-        _reports(bench, check(Run.open(root)))
+        time_reports(bench, root)
         bench.compare(
             f"compare a run of {ROWS:,} rows with itself",
             {
@@ -77,35 +72,8 @@ def _reading(bench: Bench, home: Path) -> None:
     )
 
 
-def _reports(bench: Bench, real: Collected) -> None:
-    for copies in (1, 10):
-        collected = _multiplied(real, copies)
-        bare = {row_id: replace(result, artifacts={}) for row_id, result in collected.results.items()}
-        logs_only = changed(_multiplied(real, copies, declared=""), results=bare)
-        work = f"reports of {ROWS * copies:,} rows" + " (copies of 10,000 real ones)" * (copies > 1)
-        bench.compare(
-            work,
-            {
-                "logs only": lambda _, each=logs_only: _seconds(lambda: scored.render(each)),
-                "two scores each": lambda _, each=collected: _seconds(lambda: scored.render(each)),
-            },
-        )
-        size = len(scored.render(collected)[real.run.layout.html])
-        bench.note(work, "size of report.html", f"{size / 1e6:.2f} MB")
-
-
-def _multiplied(real: Collected, copies: int, declared: str = "scores.json") -> Collected:
-    """A copy's ID leads back to the folder of its original, so that its files are really read."""
-    run = Run.open(real.run.layout.root)
-    rows, results = {}, {}
-    for copy in range(copies):
-        for row in real.run.rows.values():
-            name = os.path.join(*["."] * copy, row.id)
-            axes = row.axes | {"model": f"{copy}.{row.axes['model']}"}
-            rows[name], results[name] = replace(row, id=name, axes=axes, scores=declared), real.results[row.id]
-            run.shard_of[name], run.history.accepted_attempt[name] = (
-                run.shard_of[row.id],
-                run.history.accepted_attempt[row.id],
-            )
-    run.rows = run.all_rows = WithFormer(rows, {})
-    return Collected(run, real.collection, results, dict.fromkeys(rows, "passed"))
+def time_reports(bench: Bench, root: Path) -> None:
+    collected = check(Run.open(root))
+    work = f"reports of {len(collected.results):,} rows"
+    bench.compare(work, {"writing them": lambda _: _seconds(lambda: scored.render(collected))})
+    bench.note(work, "size of report.html", f"{collected.run.layout.html.stat().st_size / 1e6:.2f} MB")

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 import yaml
+from cases.scores import time_reports
 from harness import BIN, ENVIRON, Bench, project, snakemake, timed
 
 STEPS, TASKS = int(os.environ.get("BENCH_STEPS", 1000)), 10
@@ -39,6 +40,7 @@ def run(bench: Bench) -> None:
         folder.mkdir()
         snakemake(project(folder, ROWS, table={"repeats": ["seed"], "x": "step"}))
         _print_table(bench, folder, "seeds as repeats")
+        time_reports(bench, folder / "runs/evals")
         _watch_one_more_step(bench, folder)
         _print_table(bench, folder, "a cell for each row")
 

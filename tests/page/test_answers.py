@@ -5,7 +5,7 @@ import pytest
 from evalshard.manifest.table import Table
 from evalshard.report import log_text, samples
 from evalshard.report.causes import _pattern
-from evalshard.report.trend import trend
+from evalshard.report.trend import Course
 from evalshard.scores.table import arrange
 from scores.made import cells_of, score
 
@@ -25,7 +25,7 @@ from scores.made import cells_of, score
 def test_a_trend_claims_only_what_its_test_shows(values, more, verdict):
     entries = [(f"r{step}", {"step": str(step)}, score(value, **more)) for step, value in enumerate(values)]
     (curve,) = arrange(cells_of(*entries), Table(x="step"), ["step"]).curves
-    assert trend(curve.points, "step").verdict == verdict
+    assert Course(curve.points).trend("step").verdict == verdict
 
 
 @pytest.mark.parametrize(

@@ -198,16 +198,17 @@ def test_a_table_that_is_updated_result_by_result_is_the_one_that_is_made_whole(
     made = Synthetic(mixed.root, tmp_path, 50)
     (shard,) = made.run.plan.shards
     made.send(shard)
-    page, made_again = Follower(tmp_path), []
+    page, made_again, behind = Follower(tmp_path), [], []
     for number, row_id in enumerate(random.Random(1).sample(shard.row_ids, 50)):
         made.finish(shard, row_id, "loss" if number == 45 else "acc")
-        assert page.update()["behind"]
-        made_again += [number] * bool(page.catch_up()["scores"])
+        if page.update()["behind"]:
+            behind.append(number)
+            made_again += [number] * bool(page.catch_up()["scores"])
         assert not page.update()["behind"]
         whole = Follower(tmp_path)
         assert (page.cells, page.trends) == (whole.cells, whole.trends)
     # Only the first score of a metric changes the layout.
-    assert made_again == [0, 45]
+    assert made_again == [0, 45] and len(behind) < 20
     assert any(page.trends) and "best" in {about[2] for _, _, about, _ in page.cells}
 
 

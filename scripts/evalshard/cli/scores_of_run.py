@@ -7,6 +7,7 @@ import time
 
 from evalshard.support.errors import say
 from evalshard.support.locks import Lease
+from evalshard.support.memory import leave_to_exit
 
 WATCH_S = 1.0
 
@@ -18,7 +19,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from evalshard.live.scores import LiveScores
-    from evalshard.report import table_text
+    from evalshard.report import revision_notes, table_text
     from evalshard.state.run import Run
 
     if not args.watch:
@@ -39,5 +40,8 @@ def main(args: argparse.Namespace) -> int:
                 for warning in grid.warnings if args.format == "csv" else ():
                     say(run.masked(warning))
         if not (args.watch and has_driver):
+            if mixed := revision_notes.mixed_code(run):
+                say(mixed)
+            leave_to_exit(live, grid)
             return int(has_errors)
         time.sleep(WATCH_S)

@@ -1,7 +1,7 @@
 """The identity that a run recorded for each result, and which results are out of date. Reads only the run folder."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 
 from msgspec.structs import replace
@@ -117,21 +117,29 @@ def _changed_between(old: Run, new: Run) -> ChangedFiles:
 
 def out_of_date(run: Run) -> dict[str, str]:
     """Why each result no longer holds for the manifest, variables, services, inputs and images as last seen."""
-    history, current = run.history, run.history.current
+    history = run.history
     found = _in_another_image(run) | left_behind(run) | history.edited
-    reasons: dict[tuple[int, str], str] = {}
-    for row_id in run.rows if current.variables or current.services or current.inputs else ():
+    for row_id, reason in changed_conditions(run, run.rows).items():
+        found.setdefault(row_id, reason)
+    for row_id in producers_first(list(run.rows.values())) if found else ():
+        stale = [producer for producer in run.rows[row_id].depends_on if producer in found]
+        if stale and row_id in history.accepted_attempt:
+            found.setdefault(row_id, f"producer {stale[0]} is out of date")
+    return found
+
+
+def changed_conditions(run: Run, row_ids: Iterable[str]) -> dict[str, str]:
+    """For each of these results whose own variables, services or inputs have changed since, which have."""
+    history, current = run.history, run.history.current
+    found, reasons = {}, dict[tuple[int, str], str]()
+    for row_id in row_ids if current.variables or current.services or current.inputs else ():
         if (was := conditions_of(run, row_id)) and history.outcome(row_id) not in ("blocked", "skipped"):
             # Rows of one attempt that saw the same share one object.
             key = (id(was), history.accepted_attempt[row_id].opened.pool)
             if key not in reasons:
                 reasons[key] = _reason(run, was, key[1])
             if reasons[key]:
-                found.setdefault(row_id, reasons[key])
-    for row_id in producers_first(list(run.rows.values())) if found else ():
-        stale = [producer for producer in run.rows[row_id].depends_on if producer in found]
-        if stale and row_id in history.accepted_attempt:
-            found.setdefault(row_id, f"producer {stale[0]} is out of date")
+                found[row_id] = reasons[key]
     return found
 
 

@@ -113,10 +113,11 @@ def readers(
             continue
         for word in row_words(row, settings, pool) + (service_words(row, pool) if row.needs or row.services else []):
             if word not in names:
-                name = project.name(word) if word and (absent_too or project.may_exist(word)) else ""
-                absent = absent_too and not os.path.exists(os.path.join(project.workdir, name))
+                may_exist = project.may_exist(word)
+                name = project.name(word) if word and (absent_too or may_exist) else ""
+                absent = absent_too and not (may_exist and os.path.exists(os.path.join(project.workdir, name)))
                 names[word] = name if name and (absent or project.is_input(name)) else ""
-            if (name := names[word]) and not fingerprints.is_ignored(name, row.ignored_inputs):
+            if (name := names[word]) and not (row.ignored_inputs and fingerprints.is_ignored(name, row.ignored_inputs)):
                 found[name].append(row)
     return found
 

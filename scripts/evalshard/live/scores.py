@@ -1,7 +1,7 @@
 """Follows the scores of a run that is going, stopped or finished. A row counts as soon as its journal has it."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from evalshard.lifecycle.open_attempt import OpenAttempt
 from evalshard.model import receipts
@@ -43,8 +43,7 @@ class LiveScores:
         for attempt in self._open.values():
             ended = attempt.refresh()
             changed |= bool(ended)
-            for row_id in ended:
-                self._read_row(row_id)
+            self._read_again(ended)
         return changed
 
     def table(self) -> Grid:
@@ -87,33 +86,40 @@ class LiveScores:
         if is_all_new:
             # A revision may have removed rows.
             self.states, self.scores, self.left_out = {}, {}, {}
-        for row_id in run.rows if is_all_new else dict.fromkeys([*_rows_in(added), *was_rejected ^ self._rejected]):
-            self._read_row(row_id)
+            self._read_rows(run.rows)
+        else:
+            self._read_again(dict.fromkeys([*_rows_in(added), *was_rejected ^ self._rejected]))
 
-    def _read_row(self, row_id: str) -> None:
-        if row_id not in self.run.rows:
-            return
-        state: str = self.run.history.outcome(row_id) or PENDING
-        measured = None
-        if attempt := self.run.history.accepted_attempt.get(row_id):
-            if attempt not in self._closed:
-                self._closed[attempt] = kept.scores_of_attempt(self.run, attempt)
-            measured, damaged = self._closed[attempt]
-            state = "rejected" if row_id in damaged else state
-        elif (going := self._open_attempt(row_id)) and row_id in going.results:
-            state, measured = going.results[row_id].outcome, going.measured
-        state = "rejected" if row_id in self._rejected else state
-        was = self.states.get(row_id), self.scores.pop(row_id, None)
-        self.states[row_id] = state
-        self.left_out.pop(row_id, None)
-        if measured is not None and state != "rejected":
-            if row_id in measured.scores:
-                self.scores[row_id] = measured.scores[row_id]
-            if row_id in measured.left_out:
-                self.left_out[row_id] = measured.left_out[row_id]
-        # Closing a job usually only confirms its passed rows.
-        if state != "passed" or was != (state, self.scores.get(row_id)):
-            self.changed.append(row_id)
+    def _read_again(self, row_ids: Iterable[str]) -> None:
+        selected = [row_id for row_id in row_ids if row_id in self.run.rows]
+        before = {row_id: (self.states.get(row_id), self.scores.pop(row_id, None)) for row_id in selected}
+        for row_id in selected:
+            self.left_out.pop(row_id, None)
+        self._read_rows(before, before)
+
+    def _read_rows(self, row_ids: Iterable[str], before: Mapping[str, object] = {}) -> None:
+        """Add rows that have no entry in `scores` and `left_out`. `before` has their former state and scores."""
+        history, states, scores, rejected = self.run.history, self.states, self.scores, self._rejected
+        for row_id in row_ids:
+            attempt, measured, state = history.accepted_attempt.get(row_id), None, "passed"
+            if not attempt or row_id in history.overrides:
+                state = history.outcome(row_id) or PENDING
+            if attempt:
+                if attempt not in self._closed:
+                    self._closed[attempt] = kept.scores_of_attempt(self.run, attempt)
+                measured, damaged = self._closed[attempt]
+                state = "rejected" if row_id in damaged else state
+            elif (going := self._open_attempt(row_id)) and row_id in going.results:
+                state, measured = going.results[row_id].outcome, going.measured
+            states[row_id] = state = "rejected" if row_id in rejected else state
+            if measured is not None and state != "rejected":
+                if own := measured.scores.get(row_id):
+                    scores[row_id] = own
+                if row_id in measured.left_out:
+                    self.left_out[row_id] = measured.left_out[row_id]
+            # Closing a job usually only confirms its passed rows.
+            if not before or state != "passed" or before[row_id] != (state, scores.get(row_id)):
+                self.changed.append(row_id)
 
 
 _DECIDING = (

@@ -1,9 +1,10 @@
 """The matches of a `glob` axis."""
 
+import fnmatch
 import glob
 import os
 import re
-from collections.abc import Container
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -38,7 +39,7 @@ def last_number(name: str) -> int | None:
     return int(numbers[-1]) if numbers else None
 
 
-def ready_matches(axis: Glob, workdir: Path, known: Container[str] = ()) -> list[Match]:
+def ready_matches(axis: Glob, workdir: Path, known: Collection[str] = ()) -> list[Match]:
     """The matches whose `ready` files all exist, by step, less those whose name is `known`.
 
     Only the folders in which a wildcard stands are listed.
@@ -47,8 +48,9 @@ def ready_matches(axis: Glob, workdir: Path, known: Container[str] = ()) -> list
     # Counted from the end, since `~` may stand for several parts.
     wild = [at - len(parts) for at, part in enumerate(parts) if _WILDCARD.search(part)] or [-1]
     matches, in_name = [], slice(wild[0], wild[-1] + 1 or None)
-    for number, found in enumerate(glob.iglob(os.path.expanduser(axis.pattern), root_dir=workdir)):
-        if number == MAX_MATCHES:
+    pattern, skipped = os.path.expanduser(axis.pattern), known if len(wild) == 1 else ()
+    for number, found in enumerate(_paths(pattern, workdir, skipped), len(skipped)):
+        if number >= MAX_MATCHES:
             raise UserError(f"`{axis.pattern}` matches more than {MAX_MATCHES:,} paths; narrow it, or use a `file`")
         name = "/".join([part for part in found.split("/") if part not in ("", ".")][in_name])
         if name in known:
@@ -59,6 +61,26 @@ def ready_matches(axis: Glob, workdir: Path, known: Container[str] = ()) -> list
         if is_ready(path, axis.ready):
             matches.append(Match(name=name, path=path, step=step))
     return sorted(matches, key=lambda match: match.order)
+
+
+def _paths(pattern: str, workdir: Path, skipped: Collection[str]) -> Iterator[str]:
+    """The paths that match, less those in which the first wildcard stands for a `skipped` name.
+
+    Those cost only their place in one listing, so a watch stays quick however many matches it has.
+    """
+    parts = pattern.split("/")
+    at = next((at for at, part in enumerate(parts) if _WILDCARD.search(part)), None)
+    if at is None or not skipped:
+        yield from glob.iglob(pattern, root_dir=workdir)
+        return
+    try:
+        names = set(os.listdir(workdir / "/".join([*parts[:at], ""]))).difference(skipped)
+    except OSError:
+        return
+    for name in fnmatch.filter(names, parts[at]):
+        # As in a shell, a wildcard does not match a leading dot.
+        if parts[at].startswith(".") or not name.startswith("."):
+            yield from glob.iglob("/".join([*parts[:at], glob.escape(name), *parts[at + 1 :]]), root_dir=workdir)
 
 
 def is_ready(path: str, ready: tuple[str, ...]) -> bool:

@@ -20,6 +20,16 @@ def cautions(run: Run) -> Iterator[str]:
             yield f"Revision {receipt.number} redid {abbreviate(redo.row_ids)}{across}. Reason: {redo.reason}"
 
 
+def mixed_code(run: Run) -> str:
+    """One sentence if the run's rows did not all run the same code; otherwise empty."""
+    codes = [run.plan.later_code.get(number, run.plan.code) for number in {each.code for each in run.plan.shards}]
+    reuse = run.plan.reuse
+    is_mixed = len({code.snapshot_sha256 or code.listing_sha256 for code in codes}) > 1
+    if is_mixed or (reuse and reuse.row_ids and reuse.code_changes):
+        return f"These rows did not all run the same code. {run.layout.html} says which ran which."
+    return ""
+
+
 def _name(code: Code) -> str:
     commit = f"commit {code.commit[:12]}{' with uncommitted changes' * code.dirty}" if code.commit else ""
     return ", ".join(

@@ -6,7 +6,7 @@ from typing import Any
 
 from evalshard.manifest.rows import Row
 from evalshard.report.columns import coded
-from evalshard.report.trend import trend
+from evalshard.report.trend import Course
 from evalshard.scores.cell_text import basis, format_interval, remarks
 from evalshard.scores.cells import Cell
 from evalshard.scores.curves import Curve, step_cautions
@@ -53,7 +53,7 @@ def build(grid: Grid, row_place: Mapping[str, int]) -> dict[str, Any]:
                 "labels": [key.row_group.id_pattern, *map("=".join, key.row_group.axes), key.task],
                 "steps": [step for step, _ in points],
                 "cells": [place[id(cell)] for _, cell in points],
-                "trend": trend(points, x),
+                "trend": Course(points).trend(x),
             }
             for key, points in drawn
         ],

@@ -37,9 +37,16 @@ def _after_value(cell: Cell) -> str:
 
 
 def for_terminal(grid: Grid) -> str:
+    known: dict[object, str] = {}
+
     def show(cell: Cell) -> str:
-        rest = _after_value(cell)
-        return format_value(cell) + _TERMINAL_MARKS[cell.mark] + (rest if rest.isprintable() else f" {_one_line(rest)}")
+        # A rate of few samples takes the same values again and again.
+        numbers = (cell.value, cell.interval, cell.bounds, cell.mark, *remarks(cell))
+        if not (text := known.get(numbers)):
+            rest = _after_value(cell)
+            rest = rest if rest.isprintable() else f" {_one_line(rest)}"
+            text = known[numbers] = format_value(cell) + _TERMINAL_MARKS[cell.mark] + rest
+        return text
 
     header = [_one_line(name) for name in grid.header]
     notes = filter(None, [grid.caption, grid.legend("*", "~")])

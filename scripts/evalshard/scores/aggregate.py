@@ -50,10 +50,8 @@ def aggregate(
 
         rows = _without(rows, early_stop.unread_rows(run, scores))
     members = members_of(rows.values(), group_of or group_rows(rows.values(), table))
-    found = {row_group: named for row_group, own in members.items() if (named := _by_name(own, scores))}
-    if missing:
-        _add_empty_cells(found, members, missing)
-    cells = _described(dict(_cells(found, members, table)), table, run, collected.states)
+    empty = _names_of_empty_cells(members, scores, missing) if missing else {}
+    cells = _described(dict(_cells(members, scores, empty, table)), table, run, collected.states)
     if is_stopped_early:
         early_stop.widen(run, cells, table)
     return cells
@@ -62,10 +60,9 @@ def aggregate(
 def aggregate_group(
     collected: RowStates, scores: Mapping[str, list[Score]], row_group: RowGroup, rows: list[Row]
 ) -> dict[Key, Cell]:
-    """The cells in which one group has scores. The run must have neither out-of-date nor skipped rows."""
+    """The cells in which one group has scores. `scores` has only those that count, and no row is skipped."""
     table, states = table_of(collected.run.plan), {row.id: collected.states[row.id] for row in rows}
-    cells = _cells({row_group: _by_name(rows, scores)}, {row_group: rows}, table)
-    return _described(dict(cells), table, collected.run, states)
+    return _described(dict(_cells({row_group: rows}, scores, {}, table)), table, collected.run, states)
 
 
 def _without(by_row: Mapping[str, T], row_ids: Set[str]) -> Mapping[str, T]:
@@ -81,12 +78,17 @@ def _by_name(rows: list[Row], scores: Mapping[str, list[Score]]) -> dict[ScoreNa
 
 
 def _cells(
-    found: Mapping[RowGroup, dict[ScoreName, Scored]], members: Mapping[RowGroup, list[Row]], table: Table
+    members: Mapping[RowGroup, list[Row]],
+    scores: Mapping[str, list[Score]],
+    empty: Mapping[RowGroup, tuple[ScoreName, ...]],
+    table: Table,
 ) -> Iterator[tuple[Key, Cell]]:
+    """`empty` names the cells of the groups that have no scores but should."""
     is_shown = cache(lambda metric: not metric or not table.metrics or metrics.matches(metric, table.metrics))
     for row_group, rows in members.items():
         is_split = table.splits and len({axis_values(row, table.splits) for row in rows}) > 1
-        for (task, metric), scored in found.get(row_group, {}).items():
+        named = _by_name(rows, scores) or {name: [] for name in empty.get(row_group, ())}
+        for (task, metric), scored in named.items():
             if not is_shown(metric):
                 continue
             key = Key(row_group, task, metric)
@@ -140,7 +142,7 @@ def _rows_missing_scores(collected: RowStates, scores: Mapping[str, list[Score]]
     Such a row declared scores, or it did not pass and has the same axes as a row with scores.
     """
     run = collected.run
-    lacking = [row for row in run.rows.values() if row.id not in scores]
+    lacking = [row for row in run.rows.values() if row.id not in scores] if len(scores) < len(run.rows) else []
     shapes = {tuple(run.rows[row_id].axes) for row_id in scores} - {()} if lacking else set()
     kind, missing = kind_named(run.plan.manifest_kind), set()
     for row in lacking:
@@ -172,26 +174,25 @@ def _cells_per_part(key: Key, rows: list[Row], scored: Scored, table: Table, rea
         yield Key(RowGroup(axes, key.row_group.id_pattern), key.task, key.metric), cell
 
 
-def _add_empty_cells(
-    found: dict[RowGroup, dict[ScoreName, Scored]], members: Mapping[RowGroup, list[Row]], missing: set[str]
-) -> None:
-    """Add empty cells for row groups that should have scores but have none.
-
-    Their task and metric names are inferred from similar groups.
-    """
+def _names_of_empty_cells(
+    members: Mapping[RowGroup, list[Row]], scores: Mapping[str, list[Score]], missing: set[str]
+) -> dict[RowGroup, tuple[ScoreName, ...]]:
+    """For each group that should have scores but has none, the tasks and metrics that similar groups suggest."""
     absent = [
         row_group
         for row_group, rows in members.items()
-        if row_group not in found and any(row.id in missing for row in rows)
+        if not missing.isdisjoint([row.id for row in rows]) and not any(scores.get(row.id) for row in rows)
     ]
     if not absent:
-        return
+        return {}
     # An axis predicts the names if groups with the same value on it all report the same names. A trait is an axis
     # with its value, or () for what all groups have in common.
     names: dict[tuple[str, ...], set[tuple[ScoreName, ...]]] = defaultdict(set)
-    for row_group, named in found.items():
-        for trait in ((), *row_group.axes):
-            names[trait].add(tuple(named))
+    for row_group, rows in members.items():
+        if named := tuple(_by_name(rows, scores)):
+            for trait in ((), *row_group.axes):
+                names[trait].add(named)
+    found = {}
     undecided = {trait[:1] for trait, variants in names.items() if len(variants) > 1}
     for row_group in absent:
         deciding = [trait for trait in ((), *row_group.axes) if trait in names and trait[:1] not in undecided]
@@ -199,5 +200,5 @@ def _add_empty_cells(
         # Reject a guess whose task is named like another value of one of the group's axes: it belongs to that value.
         tasks = {task for guess in guesses for task, _ in guess}
         foreign = any((axis, task) in names and task != value for axis, value in row_group.axes for task in tasks)
-        guess = guesses.pop() if len(guesses) == 1 and not foreign else (UNKNOWN_NAME,)
-        found[row_group] = {name: [] for name in guess}
+        found[row_group] = guesses.pop() if len(guesses) == 1 and not foreign else (UNKNOWN_NAME,)
+    return found

@@ -31,20 +31,20 @@ def task_axes(keys: Collection[Key]) -> set[str]:
 
 def averages(cells: Mapping[Key, Cell], table: Table, axes: Collection[str]) -> tuple[dict[Key, Cell], list[str]]:
     """The cells of the default and the named averages, and cautions about `table.average`. `axes` choose the task."""
-    lines: dict[RowGroup, Line] = defaultdict(dict)
+    lines: dict[tuple[tuple[tuple[str, str], ...], str], Line] = defaultdict(dict)
     for key, cell in cells.items():
-        chosen, own = [], []
-        for pair in key.row_group.axes:
+        row_group, chosen, own = key.row_group, "", []
+        for pair in row_group.axes:
             if pair[0] in axes:
-                chosen.append(pair[1])
+                chosen = f"{chosen} {pair[1]}" if chosen else pair[1]
             else:
                 own.append(pair)
-        if task := joined_name(" ".join(chosen), key.task):
-            lines[RowGroup(tuple(own), key.row_group.id_pattern)][task, key.metric] = cell
+        if task := joined_name(chosen, key.task):
+            lines[tuple(own), row_group.id_pattern][task, key.metric] = cell
     # Lines with the same axes are expected to have the same tasks.
     alike: dict[tuple[str, ...], dict[RowGroup, Line]] = defaultdict(dict)
-    for row_group, line in lines.items():
-        alike[tuple([axis for axis, _ in row_group.axes])][row_group] = line
+    for (shared, id_pattern), line in lines.items():
+        alike[tuple([axis for axis, _ in shared])][RowGroup(shared, id_pattern)] = line
     named, cautions = _named(table, _examples(lines.values())) if table.average else ([], [])
     found = {}
     for members in alike.values():
@@ -53,7 +53,7 @@ def averages(cells: Mapping[Key, Cell], table: Table, axes: Collection[str]) -> 
             parts = tuple(listed)
             metric = parts[0][1] if len({metric for _, metric in parts}) == 1 else DEFAULT_NAME
             for row_group, line in members.items():
-                own_cells = [line.get(part) for part in parts]
+                own_cells = list(map(line.get, parts))
                 # Rows that have no scores yet may turn out to have further tasks.
                 unknown = [(task, cell) for (task, own_metric), cell in line.items() if not own_metric]
                 if (any(own_cells) or unknown) and (name, metric) not in line:
@@ -131,28 +131,41 @@ def _matches(part: ScoreName, glob: str) -> bool:
 
 
 def _average(parts: tuple[ScoreName, ...], own: Sequence[Cell | None], unknown: Sequence[tuple[str, Cell]]) -> Cell:
-    present = [cell for cell in own if cell]
-    rows = {pair[0].id: pair for each in present for pair in each.scored}
+    present, rows, lacking, short = list[Cell](), {}, [], []
+    total = low = high = 0.0
+    valued = failed = stopped_early = 0
+    # One pass, since a large table has very many averages.
+    for (task, _), each in zip(parts, own, strict=True):
+        if each is None:
+            lacking.append(task)
+            continue
+        present.append(each)
+        for pair in each.scored:
+            rows[pair[0].id] = pair
+        if not each.complete:
+            lacking.append(task)
+        if each.short:
+            short.append(task)
+        if each.value is not None:
+            total, low, high, valued = total + each.value, low + each.bounds[0], high + each.bounds[1], valued + 1
+        failed += each.failed
+        stopped_early += each.is_stopped_early
     directions = {each.better for each in present}
     better = directions.pop() if len(directions) == 1 else "neither"
     cell = Cell(
         expected=len(rows), scored=list(rows.values()), parts=parts, part_cells=own, unknown=unknown, better=better
     )
-    lacking = [task for (task, _), each in zip(parts, own, strict=True) if not each or not each.complete]
     if lacking or unknown:
         cell.lacking = tuple(dict.fromkeys([*lacking, *(task for task, _ in unknown)]))
-    values = [each.value for each in present if each.value is not None]
     # A mean of some of the tasks would be read beside means of all of them.
-    if len(values) < len(parts) or unknown or not math.isfinite(sum(values)):
+    if valued < len(parts) or unknown or not math.isfinite(total):
         return cell
-    cell.value = sum(values) / len(values)
-    lows, highs = zip(*[each.bounds for each in present], strict=True)
-    cell.bounds = (sum(lows) / len(lows), sum(highs) / len(highs))
-    if short := [task for (task, _), each in zip(parts, present, strict=True) if each.short]:
+    cell.value, cell.bounds = total / valued, (low / valued, high / valued)
+    if short:
         cell.note(f"too few samples in {abbreviate(short, 3)}")
-    if any(each.failed for each in present):
+    if failed:
         cell.note("includes failed rows")
-    if any(each.is_stopped_early for each in present):
+    if stopped_early:
         cell.is_stopped_early = True
         cell.note("stopped early, so no interval")
         return cell

@@ -23,7 +23,8 @@ def remarks(cell: Cell) -> list[str]:
         found.append(f"only {cell.n:,} of {cell.planned:,} samples")
     if cell.failed:
         found.append(f"includes {count(cell.failed, 'failed row')}")
-    return [*found, *cell.notes]
+    found += cell.notes
+    return found
 
 
 def format_value(cell: Cell) -> str:

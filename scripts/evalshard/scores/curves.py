@@ -34,17 +34,20 @@ def step_of(value: str) -> float | None:
 
 def curves(cells: Iterable[tuple[Key, Cell]], axis: str) -> list[Curve]:
     """The curves over `axis`. There are none if two of its values have the same step."""
-    points: dict[Key, list[tuple[float, Cell]]] = defaultdict(list)
+    points: dict[tuple[tuple[tuple[str, str], ...], str, str, str], list[tuple[float, Cell]]] = defaultdict(list)
     values = set()
     for key, cell in cells:
-        others = dict(key.row_group.axes)
-        if axis in others and key.metric and (step := step_of(value := others.pop(axis))) is not None:
-            values.add(value)
-            shared = RowGroup(tuple(others.items()), key.row_group.id_pattern)
-            points[Key(shared, key.task, key.metric)].append((step, cell))
+        axes = key.row_group.axes
+        for at, (name, value) in enumerate(axes):
+            if name == axis and key.metric and (step := step_of(value)) is not None:
+                values.add(value)
+                points[axes[:at] + axes[at + 1 :], key.row_group.id_pattern, key.task, key.metric].append((step, cell))
     if len(set(map(step_of, values))) < len(values):
         return []
-    return [Curve(key, sorted(own, key=itemgetter(0))) for key, own in points.items()]
+    return [
+        Curve(Key(RowGroup(shared, id_pattern), task, metric), sorted(own, key=itemgetter(0)))
+        for (shared, id_pattern, task, metric), own in points.items()
+    ]
 
 
 def step_cautions(axis: str, values: Iterable[str]) -> list[str]:

@@ -36,6 +36,8 @@ class Grid:
     values: dict[str, list[str]]
     # Every cell is in one, unless no two cells compete.
     contests: list[Contest]
+    # For each contest, the cell that the others were held against.
+    best: list[Cell | None] = field(default_factory=list)
     # The axis that the curves run over, if any.
     x: str = ""
     cautions: list[str] = field(default_factory=list)
@@ -74,12 +76,10 @@ class Grid:
 
     def legend(self, best: str, tied: str) -> str:
         """Explain the marks, given how each looks. Empty if no cell is marked."""
-        cells = [cell for _, cell, _, _ in self.cells]
-        if not any(cell.mark for cell in cells):
+        if not any(self.best):
             return ""
-        return LEGEND.format(best, tied) + f" {UNTESTED}" * any(
-            cell.interval is None and cell.complete for cell in cells
-        )
+        has_untested = any(cell.interval is None and cell.complete for _, cell, _, _ in self.cells)
+        return LEGEND.format(best, tied) + f" {UNTESTED}" * has_untested
 
 
 def lay_out(cells: Mapping[Key, Cell], table: Table, axes: list[str], task_axes: Collection[str] = ("task",)) -> Grid:
@@ -137,8 +137,12 @@ def _without(names: list[str], others: list[str]) -> list[str]:
 
 
 def _axis_values(keys: Collection[Key], axes: list[str]) -> LabelsByAxis:
-    own_axes = [dict(key.row_group.axes) for key in keys]
-    return {axis: [own.get(axis, "") for own in own_axes] for axis in axes}
+    values = {axis: [""] * len(keys) for axis in axes}
+    for at, key in enumerate(keys):
+        for axis, value in key.row_group.axes:
+            if axis in values:
+                values[axis][at] = value
+    return values
 
 
 def _labels(keys: Collection[Key], values: LabelsByAxis) -> LabelsByAxis:

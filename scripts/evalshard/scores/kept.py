@@ -12,8 +12,8 @@ from importlib import metadata
 import msgspec
 
 from evalshard.evidence.verify import verify_attempt
-from evalshard.model.outcomes import OutcomeOverride
-from evalshard.scores.rows import Measured, RowFiles, measure, needs_samples
+from evalshard.model.outcomes import OutcomeOverride, RowResult
+from evalshard.scores.rows import Measured, RowFiles, measure, measure_results, needs_samples
 from evalshard.state.history import Attempt
 from evalshard.state.run import Run
 from evalshard.support import files
@@ -44,20 +44,44 @@ def scores_of_attempt(run: Run, attempt: Attempt) -> tuple[Measured, set[str]]:
     receipt = attempt.closed
     if not receipt or not receipt.accepted:
         return Measured(), set()
-    data = files.read_if_there(run.layout.kept_scores(*attempt.key))
-    if data and sha256(data) == receipt.scores_sha256:
-        with contextlib.suppress(msgspec.ValidationError):
-            kept = msgspec.msgpack.decode(data, type=_Kept)
-            if kept.reading == _reading(run, receipt.accepted):
-                return kept.measured, set()
+    if (measured := _read(run, attempt)) is not None:
+        return measured, set()
     results = verify_attempt(run, attempt, receipt.files, receipt.accepted).results
     folder = run.layout.attempt_rows(*attempt.key)
     rows = (RowFiles(run, each.result, f"{folder}/{row_id}") for row_id, each in results.items())
     return measure(rows, run.history.overrides), {*receipt.accepted} - results.keys()
 
 
+def scores_of_results(run: Run, results: Mapping[str, RowResult]) -> Measured:
+    """The scores of an audit's rows, in their order. Only the files of those whose scores were not kept are read."""
+    accepted = run.history.accepted_attempt
+    by_attempt = {each: _read(run, each) for each in set(accepted.values())}
+    others = {
+        row_id: each for row_id, each in results.items() if row_id in accepted and not by_attempt[accepted[row_id]]
+    }
+    found, read = Measured(), measure_results(run, others, samples=needs_samples(run))
+    for row_id in filter(accepted.__contains__, results):
+        source = by_attempt[accepted[row_id]] or read
+        if row_id in source.scores:
+            found.scores[row_id] = source.scores[row_id]
+        if row_id in source.left_out:
+            found.left_out[row_id] = source.left_out[row_id]
+    return found
+
+
+def _read(run: Run, attempt: Attempt) -> Measured | None:
+    """What was kept, if it is intact and the rows' files would still be read in the same way."""
+    receipt, data = attempt.closed, files.read_if_there(run.layout.kept_scores(*attempt.key))
+    if receipt and data and sha256(data) == receipt.scores_sha256:
+        with contextlib.suppress(msgspec.ValidationError):
+            kept = msgspec.msgpack.decode(data, type=_Kept)
+            if kept.reading == _reading(run, receipt.accepted):
+                return kept.measured
+    return None
+
+
 def _reading(run: Run, row_ids: Iterable[str]) -> str:
-    declared = [run.rows[row_id].score_mapping or run.rows[row_id].scores for row_id in row_ids]
+    declared = [row.score_mapping or row.scores for row in map(run.rows.__getitem__, row_ids)]
     return files.digest([_version(), needs_samples(run), declared])
 
 

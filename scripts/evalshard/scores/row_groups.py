@@ -29,10 +29,12 @@ def axis_values(row: Row, axes: Sequence[str]) -> tuple[str, ...]:
 def group_rows(rows: Iterable[Row], table: Table) -> dict[str, RowGroup]:
     """Map each row's ID to its group."""
     summed = (*table.repeats, *table.splits)
-    alike = defaultdict(list)
+    alike, pairs = defaultdict(list), dict[tuple[str, str], tuple[str, str]]()
     for row in rows:
-        shared = [item for item in row.axes.items() if item[0] not in summed] if summed else row.axes.items()
-        alike[tuple(sorted(shared))].append(row)
+        # All groups share one object for each axis and value, which makes a large table a good deal quicker.
+        shared = [pairs.setdefault(item, item) for item in row.axes.items() if item[0] not in summed]
+        shared.sort()
+        alike[tuple(shared)].append(row)
     found = {}
     for axes, members in alike.items():
         if (axes and len(members) == 1) or _form_one_group(members, summed):

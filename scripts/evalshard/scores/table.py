@@ -10,10 +10,10 @@ from evalshard.scores.best import mark_best
 from evalshard.scores.cells import Cell, Key, table_of
 from evalshard.scores.curves import step_cautions
 from evalshard.scores.grid import Grid, lay_out
+from evalshard.scores.kept import scores_of_results
 from evalshard.scores.left_out import left_out_notes
 from evalshard.scores.metrics import unmatched
 from evalshard.scores.model import Score
-from evalshard.scores.rows import measure_results, needs_samples
 from evalshard.scores.sheet import axes_of
 from evalshard.support.errors import abbreviate
 
@@ -23,7 +23,7 @@ PENDING = "pending"
 
 def verified_table(collected: Collected) -> tuple[dict[str, list[Score]], Grid]:
     """The scores of each verified row, and their table."""
-    measured = measure_results(collected.run, collected.results, samples=needs_samples(collected.run))
+    measured = scores_of_results(collected.run, collected.results)
     return measured.scores, score_table(collected, measured.scores, measured.left_out.values())
 
 
@@ -48,8 +48,7 @@ def arrange(cells: Mapping[Key, Cell], table: Table, axes: list[str]) -> Grid:
     errors = dict.fromkeys(cell.error for cell in cells.values() if cell.error)
     cells = {**cells, **means}
     grid = lay_out(cells, table, axes, choosing)
-    for contest in grid.contests:
-        mark_best(contest)
+    grid.best = list(map(mark_best, grid.contests))
     unplaced = step_cautions(table.x, grid.values.get(table.x, ()))
     grid.cautions += [*([f"Error: {abbreviate(errors, 3)}."] if errors else []), *cautions, *unplaced]
     return grid

@@ -82,12 +82,17 @@ class Current:
     # By path, in the order in which they were first seen.
     versions: dict[str, list[Version]] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
+    # How often a variable, a service or an input has been seen with another value than before.
+    changes: int = 0
 
     def update(self, looked: receipts.Looked) -> None:
+        services = ((self.services.get(pool, {}), seen) for pool, seen in looked.services.items())
+        for before, seen in ((self.variables, looked.variables), (self.inputs, looked.inputs), *services):
+            self.changes += sum(before.get(name, value) != value for name, value in seen.items())
         for version in looked.versions:
             self.versions.setdefault(version.path, []).append(version)
-        for pool, services in looked.services.items():
-            self.services.setdefault(pool, {}).update(services)
+        for pool, seen in looked.services.items():
+            self.services.setdefault(pool, {}).update(seen)
         self.variables |= looked.variables
         self.inputs |= looked.inputs
         self.added |= looked.added

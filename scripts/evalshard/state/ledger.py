@@ -1,6 +1,7 @@
 """The append-only ledger. Each line's digest covers the line before it, so an edit anywhere shows."""
 
 import fcntl
+import hashlib
 import os
 import threading
 from collections.abc import Callable
@@ -104,7 +105,9 @@ class Ledger:
         except (msgspec.DecodeError, UnicodeError):
             # Skip a line whose write was cut short. If a whole line was damaged, the next line's chain shows that.
             return
-        if link.chain != sha256(self.chain.encode() + line[:-_CHAIN_END]):
+        digest = hashlib.sha256(self.chain.encode())
+        digest.update(memoryview(line)[:-_CHAIN_END])  # A line can have megabytes, so it is not copied.
+        if link.chain != digest.hexdigest():
             self.broken_lines.append(self._line + 1)
         # An event of a later release keeps its place in the chain, and is otherwise skipped.
         receipt = self._receipt(line) if link.event in EVENTS and not self.broken_lines else None

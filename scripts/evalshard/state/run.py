@@ -69,8 +69,9 @@ class Run:
             plan = replace(plan, format=plan.first_format or plan.format)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise Damaged(f"{layout.plan} is damaged ({error})") from None
-        intact = sha256(rows_data) == plan.rows_sha256
+        digest, intact = sha256(plan_data), sha256(rows_data) == plan.rows_sha256
         run = cls(root, plan, decode_stored(rows_data, list[Row]) if intact else ())
+        del plan_data, rows_data  # Reading the ledger then reuses their memory, which is quicker than asking for more.
         run._is_opening = True
         run.ledger.refresh()
         run._is_opening = False
@@ -80,7 +81,6 @@ class Run:
         if not run.history.planned:
             raise Damaged(f"{layout.ledger} is missing")
         # Accept any recorded plan. A receipt is written before its plan, so a kill can leave an earlier one on disk.
-        digest = sha256(plan_data)
         if not any(digest in receipt.files.values() for receipt in run.history.planned):
             raise Damaged(f"{layout.plan} is not the plan that {layout.ledger} records")
         if not intact:
@@ -229,7 +229,8 @@ class Run:
     @cached_property
     def env_names(self) -> tuple[str, ...]:
         """The variables declared for any row of the manifest, in scope or not."""
-        declared = {row.env_names for row in chain(self.all_rows.values(), self.all_rows.former.values())}
+        rows = chain(self.all_rows.values(), self.all_rows.former.values())
+        declared = {row.env_names for row in rows if row.secrets or row.provider or row.services}
         return tuple(sorted({name for names in declared for name in names}.union(self.plan.secrets)))
 
     @cached_property

@@ -1,8 +1,9 @@
 """What the live page shows of one run. An update costs as much as has changed, however large the run is.
 
 The page asks for all `data` once, and then for the `changes` since a place in the list of changed rows. Those bring the
-rows' cells and averages. If they say that the table is `behind`, the page asks for `table`, which brings marks, trends,
-the decision and, where its layout has changed, the whole table. It asks less often if that takes long.
+rows' cells, averages, marks and trends. If they say that the table is `behind`, the page asks for `table`, which brings
+the marks around a new best, the decision and, where its layout has changed, the whole table. It asks less often if that
+takes long.
 """
 
 import secrets

@@ -1,8 +1,9 @@
 """Keeps the live page's table up to date, without making it again for each result.
 
-`update` replaces the cells and averages that new results belong to, at a cost that does not depend on the run's size.
-Marks and trends hold a cell against its whole column, so they wait for `catch_up`, as do cells of very many rows. A
-result that changes the table's layout or its warnings, such as the first of a new task, needs a new `Scoreboard`.
+`update` replaces the cells that new results belong to, with their averages, marks and trends, at a cost that does not
+depend on the run's size. A new best is held against its whole column, so that waits for `catch_up`, as do cells of very
+many rows. A result that changes the table's layout or its warnings, such as the first of a new task, needs a new
+`Scoreboard`.
 """
 
 import math
@@ -11,13 +12,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from evalshard.evidence.identities import out_of_date
+from evalshard.live.outdated import OutdatedRows
 from evalshard.live.scores import LiveScores
 from evalshard.report import score_data
-from evalshard.report.trend import Trend, trend
-from evalshard.scores.aggregate import aggregate_group
+from evalshard.report.trend import Course, Point, Trend
+from evalshard.scores.aggregate import aggregate_group, left_out_as_outdated
 from evalshard.scores.averages import average_again
-from evalshard.scores.best import mark_best
+from evalshard.scores.best import mark_best, mark_of
 from evalshard.scores.cells import Cell, Key, table_of
 from evalshard.scores.row_groups import RowGroup, group_rows, members_of
 
@@ -37,7 +38,10 @@ class Scoreboard:
         self.first = score_data.build(grid, row_place)
         # Whether only a new table can show the results.
         self.is_outgrown = False
-        self._has_outdated_rows = bool(out_of_date(run))
+        self._outdated = OutdatedRows(run)
+        # The out-of-date rows that the table leaves out. It keeps them while it has no others to mix them with.
+        self._hidden = left_out_as_outdated(run, scores.scores)
+        self._shows_outdated = not (self._hidden or self._outdated.reasons.keys().isdisjoint(scores.scores))
         self._left_out = {name for names in scores.left_out.values() for name in names}
         self._rows_read = len(scores.changed)
         self._group_of = group_rows(run.rows.values(), table_of(run.plan))
@@ -55,13 +59,16 @@ class Scoreboard:
             for part in filter(None, cell.part_cells):
                 self._averages_of[self._place[id(part)]].append(place)
                 self._average_rows[place] += part.expected
-        self._contests = grid.contests
+        self._contests, self._best = grid.contests, grid.best
         self._contest_of = {id(cell): number for number, own in enumerate(grid.contests) for cell in own}
-        self._x, self._curves = score_data.drawn_curves(grid)
-        self._curve_of = {id(cell): number for number, own in enumerate(self._curves) for _, cell in own.points}
+        self._x, curves = score_data.drawn_curves(grid)
+        self._courses = [Course(each.points) for each in curves]
+        self._point_of: dict[int, tuple[int, Point]] = {
+            id(point[1]): (number, point) for number, own in enumerate(curves) for point in own.points
+        }
         self._trends: dict[int, Trend | None] = {}
 
-        # What has yet to be computed again: groups of rows, averages, and the marks and trends around changed cells.
+        # What has yet to be computed again: groups of rows, averages, and the contests whose best may have changed.
         self._stale_groups: set[RowGroup] = set()
         self._stale_averages: set[int] = set()
         self._unmarked: set[int] = set()
@@ -70,7 +77,8 @@ class Scoreboard:
 
     @property
     def is_behind(self) -> bool:
-        return self.is_outgrown or bool(self._stale_groups or self._stale_averages or self._unmarked)
+        is_stale = bool(self._stale_groups or self._stale_averages or self._unmarked)
+        return self.is_outgrown or is_stale or self._outdated.is_in_doubt
 
     def patch(self, since: int) -> dict[str, Any]:
         changed = dict.fromkeys(self._changed[since:])
@@ -83,6 +91,7 @@ class Scoreboard:
         self.is_outgrown = self.is_outgrown or any(self._affects_whole_table(scores, each) for each in row_ids)
         if self.is_outgrown:
             return
+        self._outdated.follow(scores.run)
         self._stale_groups.update(self._group_of[row_id] for row_id in row_ids)
         for row_group in [each for each in self._stale_groups if len(self._members[each]) <= most_rows]:
             self._stale_groups.remove(row_group)
@@ -93,34 +102,33 @@ class Scoreboard:
 
     def catch_up(self, scores: LiveScores) -> None:
         self.update(scores, math.inf)
-        self.is_outgrown = self.is_outgrown or bool(out_of_date(scores.run)) != self._has_outdated_rows
-        if self.is_outgrown:
-            return
-        changed, self._unmarked = [id(self._cells[place]) for place in self._unmarked], set()
-        for number in {self._contest_of[each] for each in changed if each in self._contest_of}:
-            contest = self._contests[number]
-            before = [cell.mark for cell in contest]
-            mark_best(contest)
-            moved = (cell for cell, mark in zip(contest, before, strict=True) if cell.mark != mark)
+        if self._outdated.is_in_doubt and not self.is_outgrown:
+            before, self._outdated = self._outdated, OutdatedRows(scores.run)
+            self.is_outgrown = before.reasons != self._outdated.reasons
+        while self._unmarked and not self.is_outgrown:
+            contest = self._contests[number := self._unmarked.pop()]
+            marks = [cell.mark for cell in contest]
+            self._best[number] = mark_best(contest)
+            moved = (cell for cell, mark in zip(contest, marks, strict=True) if cell.mark != mark)
             self._changed += (("cell", self._place[id(cell)]) for cell in moved)
-        for number in {self._curve_of[each] for each in changed if each in self._curve_of}:
-            self._trends[number] = trend(self._curves[number].points, self._x)
-            self._changed.append(("trend", number))
 
     def _affects_whole_table(self, scores: LiveScores, row_id: str) -> bool:
-        # After an early stop, and beside out-of-date rows, whether a row counts depends on all the others.
-        depends_on_all = self._has_outdated_rows or bool(scores.run.history.decisions.skipping)
-        adds_warning = scores.states[row_id] == "rejected" or not self._left_out.issuperset(
-            scores.left_out.get(row_id, ())
-        )
-        return depends_on_all or adds_warning
+        # After an early stop, whether a row counts depends on all the others.
+        if scores.run.history.decisions.skipping:
+            return True
+        # So does whether out-of-date rows are shown.
+        if row_id in self._outdated.reasons or (self._shows_outdated and row_id in scores.scores):
+            return True
+        adds_warning = not self._left_out.issuperset(scores.left_out.get(row_id, ()))
+        return adds_warning or scores.states[row_id] == "rejected"
 
     def _update_group(self, scores: LiveScores, row_group: RowGroup) -> None:
         rows, shown = self._members[row_group], self._by_group[row_group]
-        if not any(row.id in scores.scores for row in rows):
+        own = {row.id: scores.scores[row.id] for row in rows if row.id in scores.scores and row.id not in self._hidden}
+        if not own:
             self.is_outgrown |= any(cell.scored for cell in shown.values())
             return
-        fresh = aggregate_group(scores, scores.scores, row_group, rows)
+        fresh = aggregate_group(scores, own, row_group, rows)
         self.is_outgrown |= not shown.keys() <= fresh.keys()
         for key, cell in fresh.items():
             # The parts of a task that cannot be merged have groups of their own.
@@ -131,9 +139,30 @@ class Scoreboard:
                 self.is_outgrown = True
 
     def _replace(self, old: Cell, new: Cell) -> None:
+        could_win = old.may_win
         for name in _CONTENT:
             setattr(old, name, getattr(new, name))
         place = self._place[id(old)]
         self._changed.append(("cell", place))
         self._stale_averages.update(self._averages_of.get(place, ()))
-        self._unmarked.add(place)
+        if (number := self._contest_of.get(id(old))) is not None and old.better != "neither":
+            self._mark(old, number, could_win=could_win)
+        if id(old) in self._point_of:
+            number, point = self._point_of[id(old)]
+            self._courses[number].update(point)
+            self._trends[number] = self._courses[number].trend(self._x)
+            self._changed.append(("trend", number))
+
+    def _mark(self, cell: Cell, number: int, *, could_win: bool) -> None:
+        """Mark a cell that has changed, or leave its whole contest to `catch_up` if the best may be another now."""
+        best = self._best[number]
+        if not (cell.may_win or could_win):
+            return
+        if cell.may_win and best and self._rank(cell) > self._rank(best):
+            cell.mark = mark_of(cell, best, self._contests[number])
+        else:
+            self._unmarked.add(number)
+
+    def _rank(self, cell: Cell) -> tuple[float, int]:
+        """The best comes first, and of equal cells the earliest."""
+        return (cell.value or 0) * (-1 if cell.better == "higher" else 1), self._place[id(cell)]
