@@ -1,13 +1,16 @@
 import json
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from deciding import RULE, write_manifest
 from evalshard.decide.trial import require_fair
+from evalshard.driver.deciding import rule_of
 from evalshard.manifest.decide import Decide
+from evalshard.manifest.table import Table
 from evalshard.manifest_kinds import read_manifest
 from evalshard.model.receipts import Answered
 from evalshard.scores.standing import check
@@ -200,3 +203,10 @@ def test_with_room_for_copies_a_beaten_models_service_gets_no_further_batch(proj
     project.run()
     decision = project.collection()["decision"]
     assert (decision["best"], decision["rows_run"]) == (["9"], 64)
+
+
+@pytest.mark.parametrize(("metric", "better"), [("loss/mean", "lower"), ("reward/mean", "higher"), ("loss", "lower")])
+def test_the_direction_of_a_metric_that_only_qualifies_its_task_is_the_tasks(metric, better):
+    rule = {"by": "model", "metric": metric, "over": "seed"}
+    manifest = SimpleNamespace(document={"decide": rule}, kind="native", path="evals.yaml")
+    assert rule_of(manifest, Table()).better == better

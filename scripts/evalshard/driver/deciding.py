@@ -26,7 +26,8 @@ def rule_of(manifest: Manifest, table: Table) -> Decide | None:
     if manifest.kind != NATIVE.name:
         raise UserError(f"{manifest.path}: a {manifest.kind} manifest runs every row, so it cannot have `decide`")
     rule = documents.convert(given, Decide, f"{manifest.path}: decide")
-    is_lower = better_of(rule.metric.rpartition("/")[2], None, table) == "lower"
+    task, _, metric = rule.metric.rpartition("/")
+    is_lower = better_of(metric, None, table, task) == "lower"
     return replace(rule, better=rule.better or ("lower" if is_lower else "higher"))
 
 

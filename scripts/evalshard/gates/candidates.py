@@ -58,7 +58,7 @@ def rank(collected: Collected, pattern: str, score: str, lowest: bool | None) ->
         raise UserError(f"no row with {pattern} has a finite score {score}; {suggest(score, known)}")
     if lowest is None:
         plan, sample = collected.run.plan, next(iter(chosen.values()))
-        lowest = metrics.better_of(sample.metric, sample.better, cells.table_of(plan)) == "lower"
+        lowest = metrics.better_of(sample.metric, sample.better, cells.table_of(plan), sample.task) == "lower"
     candidates = [Candidate(*each, chosen[each[0]].value if each[0] in chosen else None) for each in found]
     sign = 1 if lowest else -1
     return sorted(candidates, key=lambda each: math.inf if each.value is None else sign * each.value), lowest

@@ -91,7 +91,7 @@ def merge_of(score: Score, table: Table) -> Merge:
     return score.merge or ("weighted" if words & _MEANS and not words & _NOT_MEANS else "never")
 
 
-def better_of(metric: str, stated: Better | None, table: Table, task: str = "") -> Better:
+def better_of(metric: str, stated: Better | None, table: Table, task: str) -> Better:
     if matches(metric, table.lower_is_better):
         return "lower"
     if matches(metric, table.higher_is_better):

@@ -22,7 +22,6 @@ from evalshard.sweep.gather import ClusterState, PendingResult
 from evalshard.sweep.model import Finding, Job
 
 REQUIRED = ("job_id", "result_path")
-ALIASES = {"previous_score": "earlier_score", "previous_stderr": "earlier_stderr"}
 
 
 @dataclass
@@ -40,7 +39,7 @@ class TrackerSheet:
         self._header, lines = read_table(self._data, path, REQUIRED)
         if not self._header:
             raise UserError(f"{path}: found no header with the columns `job_id` and `result_path`; add one")
-        self._columns = [ALIASES.get(key_of(title), key_of(title)) for title in self._header]
+        self._columns = [key_of(title) for title in self._header]
         for index, column in enumerate(self._columns):
             if column and column in self._columns[:index]:
                 raise UserError(f"{path}: the column `{column}` is given twice; keep one")
@@ -191,7 +190,8 @@ def _result_cells(line: Line, score: Score) -> dict[str, str]:
     if earlier is None:
         return cells
     change = round(score.value - earlier, 12)
-    worse_by = {"higher": -change, "lower": change, "neither": 0}[better_of(score.metric, score.better, Table())]
+    better = better_of(score.metric, score.better, Table(), score.task)
+    worse_by = {"higher": -change, "lower": change, "neither": 0}[better]
     error = earlier_error if score.stderr is None else score.stderr
     cells["change"] = _text(change)
     if worse_by > (error or 0):
