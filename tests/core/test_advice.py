@@ -2,11 +2,13 @@
 
 import os
 import shutil
+from fnmatch import fnmatchcase
 
 import pytest
 
 from docs import run_blocks
 from evalshard import cli
+from evalshard.driver import advice
 from project import wait_until
 
 
@@ -118,3 +120,10 @@ def test_a_slip_on_the_command_line_is_answered(tmp_path, monkeypatch, capsys, w
     with pytest.raises(SystemExit):
         cli.main(words)
     assert said in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(("failed", "other"), [("qwen2-{}", "qwen-base"), ("t{}", "train"), ("a-{}", "a-1x")])
+def test_the_redo_that_is_advised_names_no_other_row(failed, other):
+    row_ids = [failed.format(number) for number in range(1, 12)]
+    globs = advice._globs(row_ids, [*row_ids, other])
+    assert [each for each in (*row_ids, other) if any(fnmatchcase(each, glob) for glob in globs)] == row_ids

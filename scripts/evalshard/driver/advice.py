@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 from itertools import count
 
@@ -74,8 +75,13 @@ def _globs(row_ids: Collection[str], among: Collection[str]) -> list[str]:
     """Patterns that match just these rows. Many rows are named by the starts of their IDs that no other row has."""
     if len(row_ids) <= MOST_IDS:
         return list(row_ids)
-    taken = {start for row_id in {*among} - {*row_ids} for start in _starts(row_id)}
-    named = (next((f"{start}*" for start in _starts(each) if start not in taken), each) for each in row_ids)
+    others = sorted({*among} - {*row_ids})
+
+    def is_free(start: str) -> bool:
+        at = bisect_left(others, start)
+        return at == len(others) or not others[at].startswith(start)
+
+    named = (next((f"{start}*" for start in _starts(each) if is_free(start)), each) for each in row_ids)
     return list(dict.fromkeys(named))
 
 
