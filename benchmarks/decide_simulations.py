@@ -68,8 +68,8 @@ def simulate(case: Case, runs: int) -> Result:
         if case.successes_first:
             ends = 10 * rng.random(low.shape)
             ends[low[:, 0] == 1, 0] /= 10
-            looks = [contest.judge(*np.where(ends < now, [low, high], np.nan)) for now in (1, 5, 9, 9.9)]
-        last = contest.judge(low, high)
+            looks = [contest.standing(*np.where(ends < now, [low, high], np.nan)) for now in (1, 5, 9, 9.9)]
+        last = contest.standing(low, high)
         totals += any(is_wrong(case, each) for each in (*looks, last)), last.is_decided, max(last.read), sum(last.read)
     return Result(*(totals / runs).tolist())
 

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from types import SimpleNamespace
 from unittest import mock
 
-from evalshard.lifecycle.inputs import Inputs
+from evalshard.lifecycle.inputs import InputGuard
 from evalshard.manifest.rows import Row
 from evalshard.model import assets
 from evalshard.model.plan import FrozenAsset
@@ -31,9 +31,9 @@ def test_a_row_tries_few_of_many_globs(monkeypatch):
 
 def test_assets_are_looked_at_after_each_job_and_not_for_each_row(tmp_path):
     (tmp_path / "data").write_text("frozen")
-    frozen, _ = assets.freeze({"data": FrozenAsset(path="data", sha256="", rows=("r*",))}, tmp_path, {})
+    frozen = assets.freeze({"data": FrozenAsset(path="data", sha256="", rows=("r*",))}, tmp_path, {})
     code = SimpleNamespace(snapshot_sha256="", workdir=str(tmp_path))
-    inputs = Inputs(SimpleNamespace(plan=SimpleNamespace(assets=frozen, code=code)))
+    inputs = InputGuard(SimpleNamespace(plan=SimpleNamespace(assets=frozen, code=code)))
     row = Row(id="r1", argv=("true",))
     with mock.patch.object(assets, "measure", wraps=assets.measure) as measure:
         assert not any(inputs.obstacle(row, "pool") for _ in range(2000))

@@ -102,6 +102,7 @@ def test_new_rows_run_the_frozen_code_and_redone_rows_run_todays(project):
     assert project.collection()["out_of_date"] == {"user": "producer a ran again"}
     assert advised_redo(printed)["redo"] == "user"
     assert not project.collection()["unverified"]
+    assert "did not all run the same code" in project.cli("scores", project.root).stdout
     report = (project.root / "eval_harness.md").read_text()
     assert "a ran the code of revision 2" in report
     assert "across a code change (model.txt). Reason: fix" in report
@@ -182,3 +183,13 @@ def test_a_new_row_that_damages_its_finished_producer_is_caught(project):
     project.run()
     project.manifest(producer, {"id": "vandal", "shell": "echo 2 >> ${fit:gains}"})
     assert "was changed after it was recorded" in project.run(code=1)
+
+
+def test_a_number_that_repeats_a_new_axis_is_no_score_any_more(project):
+    row = {"shell": """echo '{"width": 1, "acc": 0.5}' > {row_dir}/s.json""", "scores": "s.json"}
+    project.manifest(row | {"id": "eval-1"})
+    project.run()
+    assert "width" in project.cli("scores", project.root).stdout
+    project.manifest(row | {"id": "eval-{width}", "matrix": {"width": [1]}})
+    project.run()
+    assert len((project.root / "scores.csv").read_text().splitlines()) == 2

@@ -129,6 +129,10 @@ def test_a_match_is_named_by_its_wildcards_and_no_folder_below_is_listed(tmp_pat
     assert [each.name for each in ready_matches(Glob(pattern="r/*/s-*/w.h5"), tmp_path)] == ["a/s-5", "b/s-5"]
     assert len(listed) == 3
     assert [each.step for each in ready_matches(Glob(pattern="m-*"), tmp_path)] == [20]
+    for name in ("k/[1]/w", "k/2/w", "k/.3/w", "k/4/other"):
+        (tmp_path / name).mkdir(parents=True)
+    for pattern in ("k/*/w", f"{tmp_path}/k/*/w", "./k/*/w/"):
+        assert [each.name for each in ready_matches(Glob(pattern=pattern), tmp_path, {"2"})] == ["[1]"]
 
 
 def test_a_manifest_is_expanded_again_without_the_disk():

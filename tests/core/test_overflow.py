@@ -69,3 +69,17 @@ def test_rows_that_a_watch_adds_overflow_too(monkeypatch):
         machine.work_on("near", steps=30, seconds=10)
     assert machine.pools_of_results() == {"near": 10}
     machine.teardown()
+
+
+def test_a_queued_job_whose_first_row_was_removed_stays_where_it_is():
+    machine = MovingMachine(only(3))
+    machine.tick(1)
+    attempt = machine.run.history.live_attempts()[0]
+    shard_id = machine.run.shard_of.pop(attempt.row_ids[0])
+    attempt.superseded.add(attempt.row_ids[0])
+    overflow = machine.lifecycle.dispatchers[attempt.opened.pool]._overflow
+    waiting = [each.job.attempt for each in overflow._waiters(1e9, False) if each.job]
+    assert waiting and attempt not in waiting
+    machine.run.shard_of[attempt.row_ids[0]] = shard_id
+    attempt.superseded.clear()
+    machine.teardown()

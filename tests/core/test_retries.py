@@ -5,6 +5,7 @@ import pytest
 from evalshard.manifest import native
 from evalshard.state.run import Run
 from evalshard.support.errors import UserError
+from project import wait_until
 
 OUTAGE = "echo 'openai.RateLimitError: Error code: 429' >&2; exit 1"
 NO_MEMORY = "python3 -c 'raise MemoryError'"
@@ -80,3 +81,27 @@ def test_the_state_starts_empty_once_an_input_has_changed(project, tmp_path):
         seen.append(int(project.stdout("a")))
     assert seen == [1, 2, 1]
     assert "2 retries after failures that measured nothing" in (project.root / "report.html").read_text()
+
+
+def test_a_row_with_retries_may_fail_in_a_job_that_a_revision_has_taken_it_out_of(project):
+    llm = {
+        "command": "python3 -m http.server -b 127.0.0.1 {port}",
+        "health_url": "tcp://127.0.0.1:{port}",
+        "max_rows": 2,
+    }
+    keys = {"uses": ["llm"], "retries": {"provider_outage": 3}}
+    failing = project.traced("edited", "go", **keys)
+    failing["command"][2] += f"; {OUTAGE}"
+    project.site(box={"backend": "local", "cpus": 8})
+    project.manifest(failing, project.traced("kept", "go", **keys), services={"llm": llm})
+    first = project.start()
+    wait_until(lambda: len(project.starts()) == 2)
+    first.kill()
+    first.wait()
+    edited = {"id": "edited", "command": "true", "retries": keys["retries"]}
+    project.manifest(edited, project.traced("kept", "go", **keys), services={"llm": llm})
+    second = project.start()
+    wait_until(lambda: project.receipts("revised"))
+    project.open_gate()
+    assert second.wait() == 0, second.log.read_text()
+    assert {"edited": "provider_outage"} in [each.get("retry_grounds") for each in project.receipts("collected")]

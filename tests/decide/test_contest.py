@@ -17,7 +17,7 @@ def simulate(name, runs):
 
 def judge(contest, *scores):
     values = np.tile(np.array(scores, float), (3000, 1))
-    return contest.judge(values, values)
+    return contest.standing(values, values)
 
 
 def test_no_bettor_can_expect_to_gain_at_the_true_mean():
@@ -48,15 +48,15 @@ def test_each_ending_with_and_without_a_baseline():
 
 def test_reading_waits_for_a_slow_row_and_ignores_what_lies_beyond_a_stop():
     contest, values = Contest(3, 0.05), (np.random.default_rng(0).random((900, 3)) < [0.2, 0.6, 0.8]).astype(float)
-    whole = contest.judge(values, values)
+    whole = contest.standing(values, values)
     for column, read in enumerate(whole.read):
         values[read:, column] = np.nan
     assert whole.is_decided
-    assert contest.judge(values, values) == whole
+    assert contest.standing(values, values) == whole
     values[3, 1] = np.nan
-    assert contest.judge(values, values).read == [3, 3, 3]
+    assert contest.standing(values, values).read == [3, 3, 3]
 
 
 def test_rows_that_measured_nothing_support_no_claim():
     low, high = np.tile([0.0, 0.5], (500, 1)), np.tile([1.0, 0.5], (500, 1))
-    assert Contest(2, 0.05, 0.2).judge(low, high).states == ["open", "open"]
+    assert Contest(2, 0.05, 0.2).standing(low, high).states == ["open", "open"]

@@ -10,10 +10,14 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
+from evalshard.evidence.verify import decode_result
 from evalshard.manifest.table import Table
+from evalshard.model.identity import Conditions
 from evalshard.model.outcomes import RowResult
 from evalshard.model.plan import Shard
 from evalshard.model.receipts import AttemptClosed, AttemptOpened, JobFlagged, JobSubmitted
+from evalshard.scores import kept
+from evalshard.scores.rows import RowFiles
 from evalshard.state.run import Run
 from evalshard.support import files
 from evalshard.view import app
@@ -126,10 +130,23 @@ class Synthetic:
         self.run = Run(root, replace(source.plan, rows_sha256=digest, shards=shards, blocked=(), table=table), rows)
         self.run.save(self.run.plan)
 
-    def send(self, shard):
+    def close(self, shard):
+        (attempt,) = self.run.history.attempts[shard.shard_id]
+        folder, rows = self.run.layout.attempt_rows(*attempt.key), {}
+        for result in map(decode_result, (folder.parent / evidence.JOURNAL).read_bytes().splitlines()):
+            rows[result.row_id] = RowFiles(self.run, result, f"{folder}/{result.row_id}")
+        digest = kept.keep(self.run, attempt, rows, ())
+        self.run.ledger.append(attempt.receipt(AttemptClosed, accepted=tuple(rows), scores_sha256=digest))
+
+    def send(self, shard, **more):
         self.run.ledger.append(
             AttemptOpened(
-                shard_id=shard.shard_id, attempt=1, row_ids=shard.row_ids, pool="local", labels={"pool": "local"}
+                shard_id=shard.shard_id,
+                attempt=1,
+                row_ids=shard.row_ids,
+                pool="local",
+                labels={"pool": "local"},
+                **more,
             )
         )
 
@@ -210,6 +227,33 @@ def test_a_table_that_is_updated_result_by_result_is_the_one_that_is_made_whole(
     # Only the first score of a metric changes the layout.
     assert made_again == [0, 45] and len(behind) < 20
     assert any(page.trends) and "best" in {about[2] for _, _, about, _ in page.cells}
+
+
+def test_a_result_beside_out_of_date_rows_changes_only_its_own_cells(mixed, tmp_path):
+    made = Synthetic(mixed.root, tmp_path, 150)
+    old, new, stale = made.run.plan.shards
+    for shard, model in ((old, "1"), (stale, "1"), (new, "2")):
+        made.send(shard, conditions=Conditions(variables={"MODEL": model}))
+    for row_id in old.row_ids:
+        made.finish(old, row_id)
+    made.close(old)
+    made.finish(new, new.row_ids[0])
+    page = Follower(tmp_path)
+    assert sum(value is not None for value, *_ in page.cells) == 1
+    for row_id in new.row_ids[1:]:
+        made.finish(new, row_id)
+        page.update()
+        assert page.catch_up()["scores"] is None
+    made.close(new)
+    assert not page.update()["behind"] and page.cells == Follower(tmp_path).cells
+    # A job that began before the change gives results that turn out to be out of date once it is closed.
+    for row_id in stale.row_ids:
+        made.finish(stale, row_id)
+    page.update()
+    page.catch_up()
+    made.close(stale)
+    assert page.update()["behind"] and page.catch_up()["scores"]
+    assert page.cells == Follower(tmp_path).cells and sum(value is not None for value, *_ in page.cells) == 15
 
 
 def cost_of_an_update(real, root, size):

@@ -26,7 +26,7 @@ class LogPiece(Struct, frozen=True):
 
 
 class Glimpse(Struct, frozen=True):
-    """It shows progress, and is no evidence."""
+    """A running job's journal and the ends of its logs. It shows progress, and is never used for verification."""
 
     # The attempt's folder, if this machine has it mounted. The other fields are then empty.
     folder: str = ""

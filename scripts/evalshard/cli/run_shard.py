@@ -29,7 +29,7 @@ def main(args: Namespace) -> int:
     if not Lease(lock).take():
         raise UserError(f"shard {args.shard} of {args.run} is being run by another process")
     pool = saved_site(run.layout).pools.get(shard.pool)
-    if not pool or pool.backend != "stock":
+    if not pool or not pool.RUN_BY_SNAKEMAKE:
         raise UserError(f"shard {args.shard} is placed on pool {shard.pool}; run it with that pool's profile")
     snapshot.wake(run.with_code_of(shard.shard_id).layout)
     config = Config(manifest=run.plan.manifest_name, secrets=run.plan.secrets)

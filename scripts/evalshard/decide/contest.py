@@ -51,7 +51,7 @@ class Contest:
     def alpha_per_claim(self) -> float:
         return self.alpha / ((self.candidates if self.baseline is None else 2) * (self.candidates - 1))
 
-    def judge(self, low: Array, high: Array) -> Standing:
+    def standing(self, low: Array, high: Array) -> Standing:
         states: list[State] = ["open"] * self.candidates
         read, beaten_by = np.zeros(self.candidates, int), dict[int, int]()
         ahead, behind = np.array(self.pairs).T

@@ -1,5 +1,6 @@
 """Takes one command through a run: opens or drafts it, starts it and concludes it. Knows nothing of Snakemake."""
 
+import contextlib
 import os
 import shlex
 import signal
@@ -176,7 +177,7 @@ class Driver:
         recorded = {receipt.reason for receipt in run.history.changes if receipt.subject == "code"}
         if unrecorded := [change for change in self._changes if change.reason not in recorded]:
             run.ledger.append(*unrecorded)
-        frozen, _ = assets.freeze(run.plan.assets, Path(run.plan.code.workdir), run.plan.assets)
+        frozen = assets.freeze(run.plan.assets, Path(run.plan.code.workdir), run.plan.assets)
         # Record the stock pool again, since its executor was not known when the plan was made.
         stock = {name: each for name, each in freeze.pool_records(site).items() if each.backend == "stock"}
         run.save(replace(run.plan, state="running", assets=frozen, pools=run.plan.pools | stock))
@@ -312,5 +313,6 @@ def conclude(run: Run, earlier: tuple[str, Audit] | None = None) -> Collected:
     # A snapshot in which a row has changed a file keeps all of its own, as evidence.
     if run.watches_code and not (run.history.live_attempts() or any(collected.collection.snapshot_leftovers.values())):
         for view in filter(lambda view: view.has_listing, run.by_code().values()):
-            snapshot.rest(view.layout, view.plan.code)
+            with contextlib.suppress(OSError):  # It only saves space, and must not cost the run its verdict.
+                snapshot.rest(view.layout, view.plan.code)
     return collected

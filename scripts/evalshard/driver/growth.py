@@ -28,7 +28,7 @@ from evalshard.support import files
 _SCORES = tuple(name for name in Row.__struct_fields__ if name.startswith("score"))
 _IN_PLACE = (*_SCORES, "axes", "matched", "optional", "ignored_inputs", "retries", "expected_s")
 # A change in one of these may let a row finish that did not.
-_MEANS = ("resources", "more_mem_mb", "timeout_s", "needs", "secrets", "services", "provider")
+_RESOURCES_AND_LIMITS = ("resources", "more_mem_mb", "timeout_s", "needs", "secrets", "services", "provider")
 
 
 @dataclass
@@ -134,7 +134,9 @@ class Comparison:
         if override and override.outcome in ("blocked", "skipped"):
             return True
         measured_nothing = override and override.outcome == "failed" and override.failure_class != "agent_behavior"
-        return bool(measured_nothing) and any(getattr(old, name) != getattr(new, name) for name in _MEANS)
+        return bool(measured_nothing) and any(
+            getattr(old, name) != getattr(new, name) for name in _RESOURCES_AND_LIMITS
+        )
 
     def _restart_waiting_consumers(self, found: Changes) -> None:
         """A row that still waits for a restarted one gets a new shard too, so that no shard waits for a later one."""

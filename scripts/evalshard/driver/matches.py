@@ -56,7 +56,7 @@ def read(request: Request, path: Path, data: bytes, known: Mapping[str, Mapping[
     if not outside.matches:
         raise UserError(f"`watch` needs an axis such as {{glob: 'checkpoints/step-*'}}, and {path} has none")
     expected: list[Row] = []
-    # A mistake that only the imagined match causes is none.
+    # Ignore errors here, since only the imagined match can have caused them.
     with contextlib.suppress(UserError):
         imagined = _Imagined(request.workdir, outside.files, may_be_empty=True)
         expected = read_manifest(path, data, config.providers, imagined).rows

@@ -1,5 +1,6 @@
 """Decides which rows run again: on resume by itself, or because a person asks."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence, Set
 
 from evalshard.evidence import changed_code
@@ -17,8 +18,11 @@ from evalshard.support.errors import UserError, abbreviate, say, suggest
 def restore(run: Run, earlier: Audit | None = None) -> Audit:
     """Restore every lost file of which a copy survives, and audit the run."""
     found = audit(run, earlier)
-    attempts = {run.history.accepted_attempt.get(problem.row_ids[0]) for problem in found.evidence if problem.row_ids}
-    if sum(restore_files(run, attempt, found.evidence) for attempt in attempts if attempt):
+    by_attempt = defaultdict(list)
+    for problem in found.evidence:
+        for attempt in set(map(run.history.accepted_attempt.get, problem.row_ids)):
+            by_attempt[attempt].append(problem)
+    if sum(restore_files(run, attempt, problems) for attempt, problems in by_attempt.items() if attempt):
         found = audit(run)
     if found.published:
         paths = [problem.path for problems in found.published.values() for problem in problems]

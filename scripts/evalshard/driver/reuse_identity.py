@@ -1,9 +1,9 @@
 """Compares the identity of an earlier run's row with the one that it would have today, and carries it over."""
 
 import contextlib
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -121,12 +121,16 @@ class Today:
         if version_id:
             return self.store.changes(path, version_id, [now], ignore)
         # No version was recorded, so all that can be known is whether a file was written after the run's last job.
-        ended = max(files.seconds(each.closed.at) for each in self.old.history.all_attempts() if each.closed)
+        ended = self._ended_at
         written = [full_name(path, name) for name, (_, time_ns, _) in now["files"].items() if time_ns > ended * 1e9]
         if self.has_reason:
             self.excused += written
             return []
         return written
+
+    @cached_property
+    def _ended_at(self) -> float:
+        return max(files.seconds(each.closed.at) for each in self.old.history.all_attempts() if each.closed)
 
     def _unrecorded(self, row: Row, attempt: Attempt | None, now: Conditions) -> Conditions:
         """What can still be found out about a row whose conditions were not recorded."""
@@ -150,7 +154,7 @@ def carry_over(old: Run, run: Run, row_ids: Iterable[str]) -> tuple[RowCondition
         if was := conditions_of(old, row_id):
             alike[files.encode(was), image_of(old, row_id), run.rows[row_id].ignored_inputs].append(row_id)
     with run.ledger.lock:
-        recorder, versions = conditions.Recorder(run), dict(run.history.current.inputs)
+        recorder, versions = conditions.Recorder(run), ChainMap[str, str]({}, run.history.current.inputs)
         for (_, image, ignore), members in alike.items():
             was = conditions_of(old, members[0])
             assert was

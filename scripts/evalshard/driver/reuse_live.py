@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from evalshard.evidence import changed_code
 from evalshard.evidence.verify import VerifiedResult, compare_folder, decode_result, expected_files
 from evalshard.lifecycle.classify import classify_result
-from evalshard.lifecycle.inputs import Inputs
+from evalshard.lifecycle.inputs import InputGuard
 from evalshard.lifecycle.seen_inputs import known_inputs
 from evalshard.model.identity import Conditions
 from evalshard.scores.rows import RowFiles
@@ -34,7 +34,7 @@ def accept_passed_rows(run: Run) -> dict[str, VerifiedResult]:
 
 
 def _passed(run: Run, attempt: Attempt) -> dict[str, VerifiedResult]:
-    layout, found, own, inputs = run.layout, {}, set(attempt.current_row_ids), Inputs(run)
+    layout, found, own, inputs = run.layout, {}, set(attempt.current_row_ids), InputGuard(run)
     journal = files.read_if_there(layout.attempt(*attempt.key) / evidence.JOURNAL) or b""
     for raw in evidence.result_lines(journal[: journal.rfind(b"\n") + 1]) if attempt.opened.conditions else ():
         with contextlib.suppress(msgspec.DecodeError, UnicodeError):

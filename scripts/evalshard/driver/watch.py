@@ -212,7 +212,7 @@ class Watcher:
             try:
                 return self._read(only, may_be_empty=True)
             except UserError:
-                pass  # A row may name that of another match.
+                pass  # A row may depend on another match's row, so read all matches.
         known = self.run.plan.matches
         return self._read({each: {**known.get(each, {}), **only[each]} for each in {*known, *only}}, may_be_empty=True)
 

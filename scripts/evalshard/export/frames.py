@@ -12,8 +12,8 @@ from evalshard.lifecycle.open_attempt import OpenAttempt
 from evalshard.report import summary
 from evalshard.scores import records, sheet
 from evalshard.scores.grid import Grid
+from evalshard.scores.kept import scores_of_results
 from evalshard.scores.model import Score
-from evalshard.scores.rows import needs_samples, scores_by_row
 from evalshard.scores.standing import check
 from evalshard.scores.table import score_table
 from evalshard.state.run import Run
@@ -39,7 +39,7 @@ def load(root: Path) -> Frames:
     run, problems = collected.run, collected.collection.problems
     if problems:
         warnings.warn(f"{root}: evidence was rejected: {summary.describe(problems[0])}", stacklevel=3)
-    scores = scores_by_row(run, collected.results, samples=needs_samples(run))
+    scores = scores_of_results(run, collected.results).scores
     for attempt in (OpenAttempt(run, each) for each in run.history.live_attempts()):
         attempt.refresh()
         collected.results.update(attempt.results)

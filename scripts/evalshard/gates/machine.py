@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -10,6 +9,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from evalshard.gates.settings import Machine
+from evalshard.support import git
 from evalshard.support.errors import UserError, plain
 
 PRESETS = {
@@ -56,7 +56,7 @@ class Target:
 
 
 def _git(*arguments: str) -> str:
-    return subprocess.run(["git", *arguments], capture_output=True, text=True, check=False).stdout.strip("\n")
+    return git.ask(Path(), *arguments) or ""
 
 
 def has_unpushed_work() -> bool:

@@ -22,7 +22,8 @@ def cancel(tracker: Tracker, row_ids: Iterable[str]) -> None:
         if (attempts := history.attempts_of.get(row_id)) and attempts[-1] in jobs:
             by_job[jobs[attempts[-1]]].append(row_id)
     for tracked, own in by_job.items():
-        unfinished = [each for each in own if each not in tracked.journal.refresh().outcomes]
+        outcomes = tracked.journal.refresh().outcomes
+        unfinished = [each for each in own if each not in outcomes]
         if not unfinished or tracked.attempt.stop or tracked.phase == "ended":
             continue
         is_skip = history.decisions.skipping.issuperset(unfinished)

@@ -17,7 +17,7 @@ from evalshard.lifecycle import cancelling, retries
 from evalshard.lifecycle.admission import Admission, Ticket
 from evalshard.lifecycle.backlog import Backlog
 from evalshard.lifecycle.holding import Holding
-from evalshard.lifecycle.inputs import Inputs
+from evalshard.lifecycle.inputs import InputGuard
 from evalshard.lifecycle.overflow import Intake, Overflow, Whereabouts
 from evalshard.lifecycle.readiness import Readiness, blocked, record_unsent
 from evalshard.lifecycle.rebalance import Rebalancer, take_unstarted
@@ -44,7 +44,7 @@ class Shared:
 
     run: Run
     settings: LifecycleSettings
-    inputs: Inputs
+    inputs: InputGuard
     readiness: Readiness
     admission: Admission
     releaser: Releaser
@@ -119,7 +119,7 @@ class Dispatcher:
     def expect(self, shards: Sequence[Shard]) -> None:
         """Take note of shards that a revision has added. Safe to call from any thread."""
         self._note_shards(shards)
-        self.submitter.expect([self.run.representative_row(shard) for shard in shards])
+        self.submitter.expect([self.run.representative_row(shard).as_job(1) for shard in shards])
         self.wakeup.set()
 
     def _note_shards(self, shards: Sequence[Shard]) -> None:
@@ -243,7 +243,7 @@ class Dispatcher:
             self._send_home(shard, attempt.current_row_ids, tracked.turned_away)
         shared.holding.note(results)
         shared.admission.release(self._tickets.pop(attempt))
-        pauses = retries.pauses_s(run, attempt.closed) if attempt.closed else {}
+        pauses = retries.pauses_s(run, attempt)
         for row_id, pause_s in pauses.items():
             heapq.heappush(self._paused, (now + pause_s, row_id))
         shared.releaser.release_again([each for each in attempt.row_ids if each not in pauses])

@@ -14,6 +14,7 @@ from evalshard.evidence.verify import VerifiedResult
 from evalshard.manifest.rows import Row
 from evalshard.manifest_kinds import kind_named
 from evalshard.model.plan import Shard
+from evalshard.state.history import Attempt
 from evalshard.state.journal import Journal
 from evalshard.state.run import Run
 from evalshard.support.errors import count
@@ -34,6 +35,9 @@ class Holding:
         self._lock = threading.Lock()
         self._repeats = Repeats(REPEATS)
         self._measured: set[str] = set()
+        # The rows with a result that have not been looked at yet, and the journals of the live jobs.
+        self._unread = list(run.history.accepted_attempt)
+        self._journals: dict[Attempt, Journal] = {}
         # Whether rows may have measured something since `_measured` was brought up to date.
         self._is_stale = True
         # How often each row has been sent since there were enough failures to judge.
@@ -45,6 +49,7 @@ class Holding:
         run = self.run
         with self._lock:
             self._is_stale = True
+            self._unread += results
             for row_id in results if self._is_on else ():
                 override, row = run.history.overrides.get(row_id), run.rows[row_id]
                 self._failures += override is not None
@@ -96,11 +101,12 @@ class Holding:
 
     def _note_measured(self) -> None:
         run, history = self.run, self.run.history
-        found = set(filter(history.has_measured, list(history.accepted_attempt)))
-        for attempt in history.live_attempts():
-            outcomes = Journal(run.layout.attempt(*attempt.key)).refresh().outcomes
-            found.update(row_id for row_id, outcome in outcomes.items() if outcome == "passed")
-        for row_id in found.intersection(run.rows) - self._measured:
+        found, self._unread = set(filter(history.has_measured, self._unread)), []
+        live = history.live_attempts()
+        self._journals = {each: self._journals.get(each) or Journal(run.layout.attempt(*each.key)) for each in live}
+        for journal in self._journals.values():
+            found.update(row_id for row_id, outcome in journal.refresh().outcomes.items() if outcome == "passed")
+        for row_id in filter(run.rows.__contains__, found - self._measured):
             self._repeats.note_measured(_traits(run.rows[row_id]))
         self._measured |= found
         self._is_stale = False

@@ -27,7 +27,7 @@ def deleted_match(row: Row) -> str:
     return next((f"{DELETED}: {path}" for path in row.matched if not os.path.exists(path)), "")
 
 
-class Inputs:
+class InputGuard:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._frozen = dict(run.plan.assets)
@@ -36,7 +36,9 @@ class Inputs:
             large = [name for name in listing.linked if name in listing.code]
             self._frozen |= {f"./{name}": FrozenAsset(path=name, sha256=listing.code[name]) for name in large}
         self._seen = dict(self._frozen)
-        self._due = self._cost_s = 0.0
+        # When each input is to be looked at again.
+        self._due: dict[str, float] = {}
+        self._cheap: set[str] = set()
         self._lock = threading.Lock()
 
     def _faults(self, row_id: str) -> list[tuple[str, FrozenAsset]]:
@@ -44,18 +46,20 @@ class Inputs:
         if not (self._frozen and (used := assets.used_by(row_id, self._frozen))):
             return []
         with self._lock:
-            if time.monotonic() >= self._due:
-                began, before, workdir = time.monotonic(), self._seen, Path(self.run.plan.code.workdir)
-                self._seen = {
-                    name: assets.measure(each, workdir, before[name], counted=each.files)
-                    for name, each in self._frozen.items()
-                }
-                self._cost_s = time.monotonic() - began
-                # Space out checks only by the cost of one that found no change, since hashing a change is paid once.
-                if self._seen == before:
-                    self._due = began + self._cost_s / SHARE_OF_TIME
-            seen = self._seen
-        return [(text, seen[name]) for name in used if (text := assets.fault(self._frozen[name], seen[name]))]
+            seen = {name: self._look_at(name, SHARE_OF_TIME / len(used)) for name in used}
+        return [(text, now) for name, now in seen.items() if (text := assets.fault(self._frozen[name], now))]
+
+    def _look_at(self, name: str, share_of_time: float) -> FrozenAsset:
+        """The input as it is now, or as it was a moment ago if looking at it is slow."""
+        began, before, frozen = time.monotonic(), self._seen[name], self._frozen[name]
+        if began >= self._due.get(name, 0):
+            self._seen[name] = assets.measure(frozen, Path(self.run.plan.code.workdir), before, counted=frozen.files)
+            # Space out checks only by the cost of one that found no change, since hashing a change is paid once.
+            if self._seen[name] == before:
+                cost_s = time.monotonic() - began
+                self._due[name] = began + cost_s / share_of_time
+                self._cheap.update([name] * (cost_s < CHEAP_S))
+        return self._seen[name]
 
     def obstacle(self, row: Row, _pool: str) -> Blocked | None:
         if row.matched and (deleted := deleted_match(row)):
@@ -70,9 +74,10 @@ class Inputs:
 
     def input_changes(self, results: Sequence[RowResult]) -> dict[str, str]:
         """Why each of these rows may not have read what was frozen. An earlier look cannot vouch for a result."""
-        if self._cost_s < CHEAP_S or any(assets.used_by(result.row_id, self._frozen) for result in results):
-            with self._lock:
-                self._due = 0.0
+        used = {name for each in results if self._frozen for name in assets.used_by(each.row_id, self._frozen)}
+        with self._lock:
+            self._due.update(dict.fromkeys(self._cheap.union(used), 0))
+            self._cheap.clear()
         return {result.row_id: why for result in results if (why := self.input_change_reason(result))}
 
     def input_change_reason(self, result: RowResult) -> str:

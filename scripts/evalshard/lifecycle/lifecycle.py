@@ -15,7 +15,7 @@ from evalshard.decide.trial import trial_of
 from evalshard.lifecycle.admission import Admission
 from evalshard.lifecycle.dispatcher import Dispatcher, Shared
 from evalshard.lifecycle.holding import Holding
-from evalshard.lifecycle.inputs import Inputs
+from evalshard.lifecycle.inputs import InputGuard
 from evalshard.lifecycle.overflow import Whereabouts
 from evalshard.lifecycle.readiness import Readiness
 from evalshard.lifecycle.release import Releaser
@@ -38,7 +38,7 @@ class Lifecycle:
         """Adopt the live jobs of `shards`, or of all shards if none are given, and `more` jobs."""
         self.run, self.site = run, settings.site
         shards = run.plan.shards if shards is None else shards
-        inputs, holding = Inputs(run), Holding(run)
+        inputs, holding = InputGuard(run), Holding(run)
         self._readiness = Readiness(
             run, settings.config, settings.site, [holding.obstacle, inputs.obstacle, *settings.obstacles]
         )

@@ -169,6 +169,8 @@ class Overflow:
     def _waiters(self, now: float, is_held_up: bool) -> Iterator[_Waiter]:
         """What has waited too long. The newest jobs come first, as they have the least to lose by leaving the queue."""
         for tracked in reversed(self._unstarted()):
+            if tracked.attempt.superseded:
+                continue  # A revision has taken some of its rows out of its shard.
             waited_s, row_ids = now - tracked.followed_at, tracked.attempt.row_ids
             if tracked.phase not in ("running", "ended") and row_ids and waited_s >= self._patience_s(row_ids[0]):
                 self._is_stuck = True

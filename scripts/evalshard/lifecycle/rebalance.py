@@ -62,7 +62,7 @@ def take_back(tracker: Tracker, wanted: Mapping[TrackedJob, int], reason: str) -
 
 
 @dataclass
-class _Pace:
+class _JobTimes:
     """What has been seen of a running job, by the driver's clock."""
 
     # How long it waited in the queue, when it was first seen to run, and when its first row was.
@@ -79,7 +79,7 @@ class Rebalancer:
     def __init__(self, tracker: Tracker, backlogs: Mapping[str, Backlog], room: Callable[[Backlog], int]) -> None:
         """`room` says how many further jobs of a backlog the limits would allow now."""
         self.tracker, self.backlogs, self.room = tracker, backlogs, room
-        self._paces: dict[TrackedJob, _Pace] = {}
+        self._paces: dict[TrackedJob, _JobTimes] = {}
         # By the names of a job's services: how long they took to load, and how long one of their rows took.
         self._load_s: dict[tuple[str, ...], float] = {}
         self._row_s: dict[tuple[str, ...], float] = {}
@@ -187,11 +187,11 @@ class Rebalancer:
         taken = take_back(self.tracker, {tracked: most}, "a slot was idle") if most else {}
         return (tracked, taken[tracked], jobs) if taken else None
 
-    def _pace(self, tracked: TrackedJob) -> _Pace | None:
+    def _pace(self, tracked: TrackedJob) -> _JobTimes | None:
         if not tracked.has_started:
             return None
         now, journal = self.tracker.clock(), tracked.journal.refresh()
-        pace = self._paces.setdefault(tracked, _Pace(now - tracked.followed_at, now))
+        pace = self._paces.setdefault(tracked, _JobTimes(now - tracked.followed_at, now))
         services = _service_names(tracked)
         if not pace.first_row_at and (journal.running or journal.outcomes):
             pace.first_row_at = pace.progress_at = now
@@ -201,7 +201,7 @@ class Rebalancer:
             self._row_s[services] = (now - pace.first_row_at) * tracked.attempt.lanes / pace.finished
         return pace
 
-    def _further_jobs(self, backlog: Backlog, tracked: TrackedJob, pace: _Pace, unstarted: int, room: int) -> int:
+    def _further_jobs(self, backlog: Backlog, tracked: TrackedJob, pace: _JobTimes, unstarted: int, room: int) -> int:
         """How many further jobs the unstarted rows would repay, up to `room`."""
         now, lanes, services = self.tracker.clock(), tracked.attempt.lanes, _service_names(tracked)
         # Another job would probably wait in the queue as long as this one did.

@@ -2,8 +2,7 @@
 
 import re
 
-from evalshard.model.receipts import AttemptClosed
-from evalshard.state.history import MORE_MEMORY
+from evalshard.state.history import MORE_MEMORY, Attempt
 from evalshard.state.run import Run
 from evalshard.worker.last_error import OUT_OF_MEMORY
 from evalshard.worker.outcomes import KILLED_DETAIL
@@ -49,10 +48,11 @@ def with_hint(failure_class: str, detail: str) -> str:
     return detail
 
 
-def pauses_s(run: Run, closed: AttemptClosed) -> dict[str, float]:
+def pauses_s(run: Run, attempt: Attempt) -> dict[str, float]:
     """How long rows wait before their next attempt. The pause doubles with each retry that `retries` grants."""
+    grounds = attempt.closed.retry_grounds if attempt.closed else {}
     return {
         row_id: min(LONGEST_PAUSE_S, FIRST_PAUSE_S << run.history.retries_used[row_id].count(ground) - 1)
-        for row_id, ground in closed.retry_grounds.items()
-        if ground in run.rows[row_id].retries
+        for row_id, ground in grounds.items()
+        if row_id not in attempt.superseded and ground in run.rows[row_id].retries
     }

@@ -86,7 +86,9 @@ class Submitter:
 
     def expect(self, rows: Sequence[Row]) -> None:
         """Have preflight run again, unless it has passed rows like these."""
-        kinds = {(row.needs, row.resources, row.provider, row.secrets, row.states_cpus, row.timeout_s) for row in rows}
+        kinds = {
+            (row.needs, row.resources, row.provider, row.env_names, row.states_cpus, row.timeout_s) for row in rows
+        }
         if self._blocked or not kinds <= self._expected:
             self._is_preflight_stale = True
         self._expected |= kinds

@@ -21,7 +21,7 @@ class LiveScores:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        # For each selected row: passed, failed, blocked, rejected or pending.
+        # For each selected row: passed, failed, blocked, skipped, rejected or pending.
         self.states: dict[str, str] = {}
         self.scores: dict[str, list[Score]] = {}
         # The keys and files of each row that gave no score.

@@ -155,7 +155,7 @@ class _EntryTemplates:
             # After a typo in `uses`, take any service's address, so that a correct one is not reported as well.
             meant = entry.uses if defined.keys() >= {*entry.uses} else (*entry.uses, *defined)
             self._at_launch = [*AT_LAUNCH, *(f"{name}.{part}" for name in meant for part in ("url", "port"))]
-            services.addresses(entry, defined)
+            services.check_uses(entry, defined)
             self._services = [
                 services.ServiceTemplate(name, defined[name], names, commands.argv) for name in entry.uses
             ]
@@ -298,7 +298,7 @@ class _EntryTemplates:
             if "resources" in written:
                 # These checks depend on the GPUs and the nodes.
                 self._env_texts(entry)
-                services.addresses(entry, self._context.services)
+                services.check_uses(entry, self._context.services)
             resources = None if entry.resources.first == SMALLEST else entry.resources.first
             if "gpu" in entry.needs and not entry.resources.gpus:
                 resources = replace(entry.resources.first, gpus=1)

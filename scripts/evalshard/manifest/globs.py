@@ -34,7 +34,7 @@ class Match(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def last_number(name: str) -> int | None:
-    """The last whole number in a name. The 5 of an HDF5 file's ending is none."""
+    """The last whole number in a name. The 5 in .h5 or .hdf5 does not count."""
     numbers = re.findall("[0-9]+", re.sub(r"\.(h5|hdf5)$", "", name))
     return int(numbers[-1]) if numbers else None
 

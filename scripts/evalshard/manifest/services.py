@@ -58,8 +58,8 @@ def _checked_entry(item: dict[str, Any], where: str) -> dict[str, Any]:
     return item | {key: [item[key]] for key in ("secrets", "inputs") if item.get(key) and isinstance(item[key], str)}
 
 
-def addresses(entry: Entry, defined: Mapping[str, ServiceEntry]) -> list[str]:
-    """Check the entry's `uses`, and return the placeholders through which its rows reach those services."""
+def check_uses(entry: Entry, defined: Mapping[str, ServiceEntry]) -> None:
+    """Check the entry's `uses`, and the placeholders through which its rows reach those services."""
     used = entry.uses
     if len(used) > MAX_PER_ROW:
         raise BadTemplate(f"`uses` names more than {MAX_PER_ROW} services; start the others from one of them")
@@ -75,7 +75,6 @@ def addresses(entry: Entry, defined: Mapping[str, ServiceEntry]) -> list[str]:
         if match[1] not in used and match[1] not in entry.matrix:
             hint = f"add `uses: [{match[1]}]`" if match[1] in defined else suggest(match[1], defined)
             raise BadTemplate(f"{match[0]} names no service that the row uses; {hint}")
-    return [slot[1:-1] for name in used for slot in slots.addresses(name)]
 
 
 class ServiceTemplate:

@@ -78,18 +78,17 @@ def fault(asset: Asset | FrozenAsset, now: FrozenAsset) -> str:
 
 def freeze(
     wanted: Mapping[str, Asset | FrozenAsset], workdir: Path, earlier: Mapping[str, FrozenAsset]
-) -> tuple[dict[str, FrozenAsset], dict[str, str]]:
-    """Return the assets for the plan, and why any of them cannot be used. A known digest is never replaced."""
-    frozen, faults = {}, {}
+) -> dict[str, FrozenAsset]:
+    """Return the assets for the plan. A known digest is never replaced."""
+    frozen = {}
     for name, asset in wanted.items():
         before = earlier.get(name)
         # An asset that is wanted with the digest that it had keeps the files that it had.
         counted = before.files if before and before.sha256 == asset.sha256 else {}
         frozen[name] = now = measure(asset, workdir, before, counted=counted)
-        if text := fault(asset, now):
-            faults[name] = text
+        if fault(asset, now):
             frozen[name] = replace(unmeasured(asset), files=dict(counted))
-    return frozen, faults
+    return frozen
 
 
 class _Users:

@@ -5,7 +5,7 @@ import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import dropwhile, pairwise
+from itertools import accumulate, dropwhile, pairwise
 from pathlib import Path
 
 from evalshard.manifest.shell import SHELLS
@@ -125,7 +125,7 @@ class Project:
     def __init__(self, workdir: Path, root: Path, code: Listing, assets: Iterable[str]) -> None:
         self.workdir, self.code = str(workdir), code
         self._root = os.path.realpath(root)
-        self._assets = [self.name(path) for path in assets]
+        self._assets = {self.name(path) for path in assets}
 
     def name(self, text: str) -> str:
         return name_in(self.workdir, text)
@@ -139,7 +139,7 @@ class Project:
         return bool(text) and (text[0] == "~" or text.partition("/")[0] in self._top_names)
 
     def is_asset(self, name: str) -> bool:
-        return any(f"{name}/".startswith(f"{each}/") for each in self._assets)
+        return bool(self._assets) and not self._assets.isdisjoint(accumulate(name.split("/"), "{}/{}".format))
 
     def is_code(self, name: str) -> bool:
         """Whether this is a file of the code. A link out of the project is not, since its target was not frozen."""

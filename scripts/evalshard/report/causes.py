@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from evalshard.evidence.collect import Collected
 from evalshard.report import log_text, summary
 from evalshard.state.run import Run
-from evalshard.support.tracebacks import MOST_CHARACTERS, first_traceback_in
+from evalshard.support.tracebacks import MOST_CHARACTERS, first_traceback_in, signature
 
 # Logs are read for at most this many rows with the same class and detail.
 MAX_READ = 1000
@@ -23,11 +23,6 @@ PLAIN_WORDS = {
 }
 # Matches the name of a result file. It is ignored in grouping, because harnesses put a timestamp into it.
 _FILE = re.compile(r"(?<=^scores: )\S+\.(json|eval|xml)\b")
-# A status or an error number tells failures apart. Any other number, such as an address or a size, does not.
-_NUMBER = re.compile(
-    r"(?P<code>(?i:\b(?:http(?:/[\d.]+)?|status|code|status_code|errno|signal)|error)\W{1,4}\d{1,3}\b"
-    r"|\b[45]\d\d (?=[A-Z]))|0x[0-9a-f]+|\b(?=[a-f-]*\d)[0-9a-f-]{16,}\b|\d+(?:\.\d+)?"
-)
 
 
 @dataclass
@@ -109,7 +104,7 @@ def _pattern(error: str, row_id: str) -> str:
     """The error without what differs between repeats of one failure."""
     if row_id in error:
         error = re.sub(rf"(?<!\w){re.escape(row_id)}(?!\w)", "…", error)
-    return _NUMBER.sub(lambda match: match["code"] or "…", error)
+    return signature(error)
 
 
 def _common(one: str, other: str, pattern: str) -> str:

@@ -21,7 +21,6 @@ from evalshard.support import files
 from evalshard.support.overlap import overlapped
 from evalshard.worker import evidence
 
-EMPTY = evidence.sha256(b"")
 MOST_SCORES, MOST_FIELDS, MOST_CHARACTERS = 200, 20, 1000
 # report.html holds the details of this many rows at most, within this size, from score files of this size in all.
 EMBEDDED_ROWS, EMBEDDED_BYTES, READ_BYTES = 2000, 3 << 20, 64 << 20
@@ -97,7 +96,7 @@ def recorded_names(result: RowResult) -> tuple[tuple[str, ...], tuple[str, ...]]
     """The names of the row's files, without links, and of those that are empty."""
     unfit = (evidence.LINK, evidence.UNREADABLE)
     names = tuple([name for name, digest in result.artifacts.items() if not digest.startswith(unfit)])
-    return names, tuple([name for name in names if result.artifacts[name] == EMPTY])
+    return names, tuple([name for name in names if result.artifacts[name] == evidence.EMPTY_SHA256])
 
 
 def _by_interest(run: Run, results: Mapping[str, RowResult]) -> Iterator[str]:
@@ -107,7 +106,7 @@ def _by_interest(run: Run, results: Mapping[str, RowResult]) -> Iterator[str]:
             yield row_id
         elif len(result.artifacts) > len(evidence.LOGS) and any(map(samples.media_type, result.artifacts)):
             with_media.append(row_id)
-        elif run.rows[row_id].depends_on or {*result.artifacts.values()} != {EMPTY}:
+        elif run.rows[row_id].depends_on or {*result.artifacts.values()} != {evidence.EMPTY_SHA256}:
             others.append(row_id)
     yield from (*with_media, *others)
 

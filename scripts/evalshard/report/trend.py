@@ -66,7 +66,7 @@ def _trend(points: list[Point], peak: Point, axis: str) -> Trend:
     if gain is None:
         change = sign * significance.difference(first[1].value or 0, last[1].value or 0)
         verdict = "Ends better" if change > 0 else "Ends worse" if change else "Ends the same"
-        return Trend(verdict, f"{whole} Not tested: these scores have no error.")
+        return Trend(verdict, f"{whole} Not tested: these scores have no standard error.")
     # The peak is the best of many, so its test is corrected for their number.
     if peak is not first and (gain_since(peak, ALPHA / (len(points) - 1)) or 0) < 0:
         return Trend("Past its peak", f"{whole} It was best with {at(peak)}.")

@@ -1,12 +1,16 @@
 """The keys of the merged manifest that the harness's report code reads."""
 
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from evalshard.evidence.collect import Collected
 from evalshard.manifest.rows import Row
+from evalshard.model.spec import Spec
 from evalshard.roboclaws import bundles, frozen, manifest, private
+from evalshard.support import files
 from evalshard.worker import evidence
 
 DECISION_REPORT = "observability_decision_report"
@@ -51,7 +55,8 @@ def row(collected: Collected, row: Row, outcome: dict[str, Any]) -> dict[str, An
     merged["output_artifacts"] = [f"rows/{row.id}/{name}" for name in names]
     if attempt := run.history.accepted_attempt.get(row.id):
         pool = run.plan.pools[attempt.opened.pool]
-        target = "local" if pool.local else pool.backend
+        spec = run.layout.spec(*attempt.key)
+        target = "local" if pool.local else _target_in(spec, attempt.opened.at) or pool.backend
         merged |= {"execution_target": target, "execution": {"execution_target": target}}
     try:
         if bundle:
@@ -61,3 +66,9 @@ def row(collected: Collected, row: Row, outcome: dict[str, Any]) -> dict[str, An
         merged["output_artifacts"].remove(f"rows/{row.id}/{bundle}")
         merged["eval_results_error"] = str(error)
     return merged
+
+
+@lru_cache(maxsize=64)
+def _target_in(spec: Path, _written_at: str) -> str:
+    """What the job's rows were told that their pool counts as. Empty for reused rows, which had no job."""
+    return files.read(spec, Spec).target if spec.exists() else ""

@@ -20,7 +20,7 @@ def mark_best(contest: Sequence[Cell]) -> Cell | None:
     can_pair = bool(best.repeats) or any(score.samples for _, score in best.scored)
     known: dict[object, Mark] = {}
     for cell in cells:
-        if can_pair or cell.is_stopped_early:
+        if can_pair or cell.is_stopped_early or best.is_stopped_early:
             cell.mark = mark_of(cell, best, contest)
         else:
             numbers = (cell.value, cell.stderr, cell.n, cell.freedom, cell.bounds, cell.rate)
@@ -37,7 +37,7 @@ def mark_of(cell: Cell, best: Cell, contest: Sequence[Cell]) -> Mark:
     alpha = ALPHA / (len(contest) - 1)
     if not significance.difference(best.value or 0, cell.value or 0):
         return "best"
-    if cell.is_stopped_early:
+    if cell.is_stopped_early or best.is_stopped_early:
         from evalshard.scores.early_stop import change_bounds
 
         bounds = change_bounds(cell, best, alpha, same_run=True)

@@ -29,7 +29,7 @@ class Assessment:
         self._unmeasured: list[str] = []
         self._out_of_range: list[str] = []
         self.low, self.high = self._observations(run, scores, unverified)
-        self.standing: Standing = self.contest.judge(self.low, self.high)
+        self.standing: Standing = self.contest.standing(self.low, self.high)
 
     def was_read(self, row_id: str) -> bool:
         at, column = self.trial.places[row_id]

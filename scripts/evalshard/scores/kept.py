@@ -81,7 +81,7 @@ def _read(run: Run, attempt: Attempt) -> Measured | None:
 
 
 def _reading(run: Run, row_ids: Iterable[str]) -> str:
-    declared = [row.score_mapping or row.scores for row in map(run.rows.__getitem__, row_ids)]
+    declared = [(row.score_mapping or row.scores, row.axes) for row in map(run.rows.__getitem__, row_ids)]
     return files.digest([_version(), needs_samples(run), declared])
 
 

@@ -1,12 +1,9 @@
 """Finds the result files among a row's files, and reads them into one list of scores."""
 
-import fnmatch
 import os
-import posixpath
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Struct
@@ -17,6 +14,7 @@ from evalshard.scores.joining import joined
 from evalshard.scores.model import FileScores, ResultFile, Score, Unfinished, Unreadable
 from evalshard.support.errors import abbreviate
 from evalshard.worker import evidence
+from evalshard.worker.score_files import score_glob
 
 # The files that are read without being declared. The last is VLMEvalKit's.
 SUFFIXES = (".json", ".eval", ".xml", "_acc.csv")
@@ -80,7 +78,7 @@ def read_files(
     """
     pattern = declared if isinstance(declared, str) else declared.file
     others = [name for name in names if name not in OWN_FILES]
-    matches = _glob(pattern).search if pattern else lambda name: name.endswith(SUFFIXES)
+    matches = score_glob(pattern).search if pattern else lambda name: name.endswith(SUFFIXES)
     chosen = sorted(filter(matches, others))
     if pattern and not chosen:
         left = abbreviate(sorted(others)) or "only its logs in {row_dir}, where its results belong"
@@ -94,13 +92,6 @@ def read_files(
         return found
     skipped = sorted(_escaped(name) for name in others if name.endswith(_MAPPED_SUFFIXES) and name not in chosen)
     return replace(found, left_out=[*found.left_out, *skipped])
-
-
-@lru_cache(maxsize=256)
-def _glob(pattern: str) -> re.Pattern[str]:
-    """Compile a glob that matches at any depth. If it names a folder, it matches everything under that folder."""
-    simple = posixpath.normpath(pattern).replace("**/", "*").lstrip("/")
-    return re.compile(f"(?:^|/)(?:{fnmatch.translate(simple)}|{fnmatch.translate(f'{simple}/*')})")
 
 
 def _read_mapped(folder: str, chosen: list[str], mapping: ScoreMapping, samples: bool) -> Reading:

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from evalshard.scores.cell_text import remarks
-from evalshard.scores.cells import Cell, Key
+from evalshard.scores.cells import Cell, Key, Mark
 from evalshard.scores.grid import Grid
 from evalshard.scores.model import Better
 
@@ -31,7 +31,7 @@ class CellRecord(Struct, kw_only=True, gc=False):
     is_average: bool
     better: Better
     # `tied` cannot be told from the best.
-    mark: Literal["", "best", "tied"]
+    mark: Mark
     remarks: str
     axes: dict[str, str]
 

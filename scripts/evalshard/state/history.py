@@ -23,7 +23,6 @@ class Attempt:
 
     opened: receipts.AttemptOpened
     job_id: str = ""
-    submitted_at: str = ""
     started_at: str = ""
     finished_at: str = ""
     stop: receipts.StopRequested | None = None
@@ -218,8 +217,7 @@ class History:
             case receipts.Revised():
                 self._revise(receipt)
             case receipts.JobSubmitted():
-                attempt = self._attempt(receipt)
-                attempt.job_id, attempt.submitted_at = receipt.job_id, receipt.at
+                self._attempt(receipt).job_id = receipt.job_id
             case receipts.JobRunning() | receipts.JobEnded():
                 attempt = self._attempt(receipt)
                 attempt.started_at, attempt.finished_at = receipt.started_at, receipt.finished_at

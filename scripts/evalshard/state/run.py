@@ -170,7 +170,7 @@ class Run:
         self.use(plan)
 
     def with_code(self, revision: int) -> "Run":
-        """The run as rows see it that run the code which this revision froze. Use it only to read."""
+        """A read-only view of the run with the code that this revision froze."""
         if not revision:
             return self
         view = copy.copy(self)

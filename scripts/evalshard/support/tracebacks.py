@@ -17,7 +17,11 @@ MOST_LINES = 60
 MOST_CHARACTERS = 500
 # How many lines one traceback may span among other ranks' output, and how many tracebacks are tried.
 _REACH, _MOST_TRIED = 2000, 50
-_VARYING = re.compile(r"0x[0-9a-f]+|[0-9a-f-]{16,}|\d+(\.\d+)?")
+# A status or an error number tells failures apart. Any other number, such as an address or a size, does not.
+_NUMBER = re.compile(
+    r"(?P<code>(?i:\b(?:http(?:/[\d.]+)?|status|code|status_code|errno|signal)|error)\W{1,4}\d{1,3}\b"
+    r"|\b[45]\d\d (?=[A-Z]))|0x[0-9a-f]+|\b(?=[a-f-]*\d)[0-9a-f-]{16,}\b|\d+(?:\.\d+)?"
+)
 _DIGITS = re.compile(r"\d")
 # The prefix that torchrun, Ray, vLLM or srun puts on a process's lines, or Python on those of an exception group.
 _LABEL = re.compile(r"(?:\[\w+\]: ?|\([^()]*pid=\d+[^()]*\) | *\d+: | +\| )+(?:ERROR [^\]]*\] )?$|ERROR [^\]]*\] $")
@@ -80,8 +84,8 @@ def first_traceback_in(path: Path, limit: int = 1 << 19) -> Traceback | None:
 
 
 def signature(exception: str) -> str:
-    """The exception without its numbers and addresses, so that repeats of one failure compare equal."""
-    return _VARYING.sub("#", exception)
+    """The exception without its sizes and addresses, so that repeats of one failure compare equal."""
+    return _NUMBER.sub(lambda match: match["code"] or "…", exception)
 
 
 def _own_lines(lines: list[str]) -> Iterator[str]:

@@ -157,12 +157,12 @@ def _flag_over_cap(found: ClusterState, settings: Settings) -> None:
     for name, cap in settings.clusters[found.name].caps.items():
         running = [job for job in found.jobs if job.type == name and job.state == "running"]
         running = [job for job in running if not any("over_cap" in tag.exempt for tag in _tags(job, settings))]
-        running.sort(key=lambda job: (*_ailments(job, settings), job.started_unix, job.submitted_unix))
+        running.sort(key=lambda job: (*_cancel_priority(job, settings), job.started_unix, job.submitted_unix))
         for job in running[cap:]:
             job.flag("over_cap", f"{len(running):,} {name} jobs are running, and the cap is {cap:,}")
 
 
-def _ailments(job: Job, settings: Settings) -> tuple[bool, bool]:
+def _cancel_priority(job: Job, settings: Settings) -> tuple[bool, bool]:
     """Whether the job is stalled, and whether it breaks a rule of its type. Such jobs are the first to give way."""
     excused = {flag for tag in _tags(job, settings) for flag in (*tag.exempt, *tag.observe)}
     flags = job.details.keys() - excused

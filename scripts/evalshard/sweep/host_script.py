@@ -11,6 +11,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import stat
 import subprocess
 import sys
@@ -154,7 +155,7 @@ def _locate(place: list[str]) -> str:
     if len(place) == 1:
         return path if os.path.isfile(path) else ""
     # Filter by the glob's longest literal part first, which is far cheaper than compiling a glob for each job.
-    longest = max(place[1].replace("[", "*").replace("]", "*").split("*"), key=len)
+    longest = max(re.split(r"\[.*\]|[*?[]", place[1]), key=len)
     names = [name for name in _names(path) if longest in name and fnmatch.fnmatchcase(name, place[1])]
     paths = [os.path.join(path, name) for name in names]
     return max(filter(os.path.isfile, paths), key=os.path.getmtime, default="")

@@ -7,13 +7,14 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import msgspec
 
 from evalshard.lifecycle.jobs import HEARTBEAT_S
 from evalshard.live.rows import LiveRows
 from evalshard.model.layout import Layout
+from evalshard.model.outcomes import Verdict
 from evalshard.model.plan import PoolRecord
 from evalshard.state.history import Attempt
 from evalshard.state.progress import Progress
@@ -30,7 +31,7 @@ from evalshard.worker.evidence import ALIVE, LOGS, RESULT, STALLED
 NAME = re.compile(r"es-(?:[a-z0-9-]+-)?([0-9a-f]{10})(?:-|$)")
 MAX_LOGS_READ, LOG_BYTES = 200, 1 << 15
 MISSED_BEATS = 3
-_FINAL = ("passed", "failed", "incomplete", "rejected")
+_FINAL = get_args(Verdict)
 
 
 class RowsSummary(NamedTuple):
@@ -80,7 +81,7 @@ def summarise_rows(live: LiveRows, progress: Progress, states: Mapping[str, str]
 
 
 def heartbeat_flags(job: Job, log: str, last_unix: float | None, limit_s: float) -> dict[str, str]:
-    """Judge one of our pods by its log. That holds heartbeats, which are no sign that a row is getting on."""
+    """Flag one of our pods as stalled if its last heartbeat names stalled rows, or is too old."""
     beats = [line for line in log.splitlines() if ALIVE in line]
     if job.state != "running" or not beats:
         return {}
@@ -168,7 +169,7 @@ class RunFolders:
                 live = LiveRows(run)
                 progress = live.progress()
                 attempts = run.history.all_attempts()
-                known = {key: each for each in attempts for key in (each.opened.job_name, each.job_id)}
+                known = {key: each for each in attempts for key in _names(each)}
                 for job in run_jobs:
                     job.run_root = str(roots[uid])
                     # Match an array element by ID only, because all elements have the first one's name.
@@ -218,3 +219,8 @@ def _add_row_signals(job: Job, live: LiveRows, progress: Progress, attempt: Atte
         job.flag(flag, detail)
     if first := next(iter(found.tracebacks.values()), None):
         job.traceback, job.exception = first
+
+
+def _names(attempt: Attempt) -> list[str]:
+    """The name and, once it has one, the ID of the attempt's job. SLURM's ID may end in `;CLUSTER`."""
+    return list(filter(None, [attempt.opened.job_name, attempt.job_id.partition(";")[0]]))

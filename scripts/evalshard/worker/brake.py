@@ -5,12 +5,12 @@ The lane cannot read scores, so it decides nothing: the driver either holds such
 
 from __future__ import annotations
 
-from fnmatch import fnmatch
 from typing import Any
 
 from . import evidence
+from .score_files import score_glob
 
-_SCORE_SUFFIXES = (".json", ".jsonl", ".eval", ".xml", ".yaml", ".yml", ".csv")
+_SCORE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".eval", ".xml", ".yaml", ".yml", ".csv", ".tsv")
 
 
 class Brake:
@@ -58,4 +58,4 @@ def _may_have_measured(row: dict[str, Any], ending: dict[str, Any], folder: str,
 
         return not last_error.recognise(last_error.read(folder))
     names = [name for name in artifacts if name not in evidence.LOGS]
-    return any(fnmatch(name, f"*{scores}*") if scores else name.endswith(_SCORE_SUFFIXES) for name in names)
+    return any(score_glob(scores).search(name) if scores else name.endswith(_SCORE_SUFFIXES) for name in names)

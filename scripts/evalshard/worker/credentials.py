@@ -133,9 +133,9 @@ def within_reach(
 
 
 def of_job(spec: Mapping[str, Any]) -> dict[str, str]:
-    """The credentials within reach of this worker's rows. A spec of format 1 has no key files and no exemptions."""
-    key_files = {**key_files_of(spec["cwd"]), **spec.get("key_files", {})}
-    return within_reach(os.environ, spec["secrets"], key_files, spec.get("not_secret", ()))
+    """The credentials within reach of this worker's rows."""
+    key_files = {**key_files_of(spec["cwd"]), **spec["key_files"]}
+    return within_reach(os.environ, spec["secrets"], key_files, spec["not_secret"])
 
 
 def searchable(found: Mapping[str, str], may_be_endpoints: Collection[str] = ()) -> dict[str, str]:

@@ -25,6 +25,8 @@ _CHOOSES_DAEMON = re.compile(
 # The options of the engines themselves, and of Compose, that take no value.
 _SWITCHES: tuple[str, ...] = ("-D", "--debug", "--debug-full", "--tls", "--tlsverify", "-r", "--remote", "--syslog")
 _SWITCHES += ("--all-resources", "--compatibility", "--dry-run", "--verbose", "--no-ansi")
+# Without this, `compose run` also starts the services under `depends_on`, which get no label.
+_ALONE = "--no-deps"
 _SUDO_TAKES_NEXT = re.compile(r"-[A-Za-z]*[CDghpRrTtUu]|--(close-from|chdir|group|host|prompt|chroot|user|role|type)")
 
 
@@ -93,10 +95,11 @@ def _labelled(folder: str, sudo: list[str], argv: list[str]) -> list[str]:
     if name != "docker-compose" and argv[first : first + 1] in (["container"], ["compose"]):
         verb = _next_word(argv, first)
     action = "".join(argv[verb : verb + 1])
+    starts_others = action in ("up", "start") or (action == "run" and _ALONE not in argv)
+    if is_compose and starts_others and IN_SERVICE in os.environ:
+        sys.exit(f"Compose's containers would outlive a killed job; use `compose run {_ALONE} --service-ports`")
     if action == "run" or (action == "create" and not is_compose):
         return [*argv[: verb + 1], f"--label={_note(folder, sudo + client)}", *argv[verb + 1 :]]
-    if is_compose and action in ("up", "start") and IN_SERVICE in os.environ:
-        sys.exit(f"The containers of `compose {action}` would outlive a killed job; use `compose run --service-ports`")
     return argv
 
 

@@ -94,7 +94,7 @@ class InputWatch:
         # By path: the fingerprint that was last written to the journal, its key there, and when to look again.
         self._last: dict[str, tuple[dict[str, Any], str, float]] = {}
         # The services load their models once, before any row starts.
-        self._at_start = self.keys(spec.get("service_paths", ()))
+        self._at_start = self.keys(spec["service_paths"])
 
     def keys(self, paths: Iterable[str]) -> dict[str, str]:
         """For each path, the key of its fingerprint in the journal; empty if the path does not exist."""

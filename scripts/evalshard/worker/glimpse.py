@@ -16,7 +16,7 @@ from . import evidence
 
 # How much of the end of each log a glimpse holds.
 LOG_BYTES = 1 << 18
-_PROGRESS_KEYS = ("event", "row_id", "at", "outcome", "started_at", "duration_s")
+_PROGRESS_KEYS = ("event", "row_id", "service", "at", "outcome", "started_at", "duration_s")
 
 
 class Glimpses:
@@ -27,6 +27,7 @@ class Glimpses:
         # By row ID, the journal's lines that still say something about the row.
         self._lines: dict[str, str] = {}
         self._running: dict[str, str] = {}
+        self._service_lines: list[str] = []
 
     def take(self, *more_row_ids: str) -> dict[str, Any]:
         """Return a shortened journal, and the ends of the logs of services, running rows and `more_row_ids`."""
@@ -38,16 +39,23 @@ class Glimpses:
         row_ids = (*self._running, *more_row_ids)
         logs = {row_id: _log_ends(f"{self._folder}/rows/{row_id}", evidence.LOGS) for row_id in row_ids}
         services = _log_ends(self._folder, service_logs(self._folder))
-        return {"journal": "".join(self._lines.values()), "logs": logs, "service_logs": services}
+        return {
+            "journal": "".join((*self._service_lines, *self._lines.values())),
+            "logs": logs,
+            "service_logs": services,
+        }
 
     def _note(self, entry: dict[str, Any]) -> None:
-        row_id, event = entry["row_id"], entry.get("event")
         line = evidence.line({key: entry[key] for key in _PROGRESS_KEYS if key in entry}).decode()
+        if "service" in entry:
+            self._service_lines.append(line)
+            return
+        row_id, event = entry["row_id"], entry.get("event")
         if event == "started":
             self._running[row_id] = self._lines[row_id] = line
         elif event in ("stalled", "spoke"):
             self._lines[row_id] = self._running[row_id] + line
-        elif event is None:
+        elif event in (None, evidence.DISCARDED):
             self._running.pop(row_id, None)
             self._lines[row_id] = line
 

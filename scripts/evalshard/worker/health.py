@@ -81,7 +81,8 @@ def has_unguarded_client() -> bool:
         with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
             program, *words = file.read().split(b"\0")
             # A wrapper has its engine's name too, but is run by a shell.
-            if name in ENGINES and os.path.basename(program) == name.encode() and b"run" in words:
+            is_client = name in (*ENGINES, "docker-compose") and os.path.basename(program) == name.encode()
+            if is_client and (b"run" in words or b"up" in words):
                 return not _has_called_daemon()
     return False
 

@@ -24,7 +24,9 @@ MOST_LOSSES = 4
 MOST_PORTS = 3
 TAIL_LINES, TAIL_BYTES = 5, 800
 # An engine that is named by its path gets past the wrappers of daemon_guard.py, unless `sudo` calls it.
-_UNGUARDED = re.compile(r"(\bsudo( +-\S+)* +)?\S*/(docker|podman|nerdctl)( +container)? +run\b")
+_UNGUARDED = re.compile(
+    r"(\bsudo( +-\S+)* +)?\S*/(docker|podman|nerdctl)(( +container)? +run|[ -]compose\b[^;&|\n]* (up|run|start))\b"
+)
 
 
 class Keeper:

@@ -27,7 +27,7 @@ class Service:
     """One service's settings, and its state in memory that forked processes share."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        """`settings` has the keys of evalshard.model.spec.SpecService; an old spec has only those of a sidecar."""
+        """`settings` has the keys of evalshard.model.spec.SpecService; format 1 has only those of a sidecar."""
         self.name, self.url = settings["name"], settings.get("url", "")
         self.is_sidecar = settings.get("is_sidecar", True)
         self.title = f"{'sidecar' if self.is_sidecar else 'service'} {self.name}"
@@ -156,4 +156,4 @@ def port_of(url: str) -> int:
 def mask_for(spec: dict[str, Any]) -> Mask:
     """Masks the job's credentials, and any that stand in a service's `env`."""
     given = {name: value for each in spec["sidecars"] for name, value in each["env"].items()}
-    return Mask({**credentials(given, (), spec.get("not_secret", ())), **of_job(spec)})
+    return Mask({**credentials(given, (), spec["not_secret"]), **of_job(spec)})

@@ -114,6 +114,7 @@ class Supervisor:
         self.services: list[Service] = []
         self.keepers: list[int] = []
         lanes = spec["lanes"]
+        # The stored key `sidecars` holds the manifest's services too.
         # Only a row that shares a service or a container's memory can be spoiled by something else in its job.
         self.turns = Turns(lanes) if spec["sidecars"] or (spec["contained"] and lanes > 1) else None
         self.guard = CodeGuard(spec, journal) if "code" in spec else None

@@ -73,6 +73,8 @@ class CloudMLBackend(base.Backend):
             digest = preflight.image_digest(pool, self._evidence.get("image_digest", ""))
             self._evidence |= {"image_digest": digest, "image_checked": pool.check_image}
             self.transport.stage([] if self._is_legacy else [self._stager.worker, self._stager.code])
+            if not self._is_legacy:
+                self._stager.warn_of_unstaged(rows)
         except (UserError, calls.NotInstalled) as error:
             return base.Preflight(self._evidence, {row.id: Blocked(str(error)) for row in rows})
         return base.Preflight(self._evidence)

@@ -37,7 +37,7 @@ from evalshard.backends.transport.s3 import S3Transport
 from evalshard.backends.transport.staging import Stager, output_prefix
 from evalshard.manifest.rows import Row
 from evalshard.model.spec import Spec
-from evalshard.support.errors import UserError, abbreviate, say
+from evalshard.support.errors import UserError, say
 from evalshard.worker import evidence
 
 AT_ONCE = 8
@@ -103,8 +103,7 @@ class KubernetesBackend(Backend):
         return Preflight(checks.evidence | self.labels(), refused)
 
     def _warn(self, rows: Sequence[Row]) -> None:
-        if unsent := abbreviate(self.stager.unstaged_paths(rows)):
-            say(f"warning: commands name {unsent}, which git ignores, so pods get it only if it is under `assets`")
+        self.stager.warn_of_unstaged(rows)
         if self._bucket and self._bucket.has_temporary_credentials():
             say(
                 "warning: the S3 credentials are temporary, so a job that outlasts them loses its results "

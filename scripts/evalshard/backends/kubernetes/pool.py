@@ -8,7 +8,7 @@ from evalshard.backends.pool import Coverage, terms
 
 
 class KubernetesPool(KubernetesSettings, frozen=True, kw_only=True):
-    """Runs each job as a Job."""
+    """Runs rows as Kubernetes Jobs."""
 
     SHARES_DISK: ClassVar[bool] = False
 

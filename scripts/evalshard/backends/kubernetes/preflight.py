@@ -131,7 +131,7 @@ class Checks:
             self.evidence["gpus"] = "not checked: this user may not list nodes"
             return None
         usable = [node for node in nodes if admits(node, self.pool.tolerated(gpus=1))]
-        gpus = [_whole(node["status"].get("allocatable", {}).get(self.pool.gpu_resource, "0")) for node in usable]
+        gpus = [_parse_count(node["status"].get("allocatable", {}).get(self.pool.gpu_resource, "0")) for node in usable]
         self.evidence["gpus"] = {"nodes": len(gpus), "most_on_one": max(gpus, default=0), "total": sum(gpus)}
         return gpus
 
@@ -157,7 +157,7 @@ class Checks:
         return f"the rendezvous probe failed: {found['failure']}" if "failure" in found else ""
 
 
-def _whole(quantity: str) -> int:
+def _parse_count(quantity: str) -> int:
     """The API writes 1000 as 1k."""
     return int(quantity.replace("k", "000"))
 

@@ -39,7 +39,7 @@ class LocalBackend(Backend):
         self._sharers: set[Job] = set()
 
     def reserve_gpus(self, devices: Sequence[str], in_use: Collection[str], wanted: int) -> tuple[str, ...]:
-        # An attempt that an older release started names its GPUs by UUID.
+        # An attempt of a format-1 run names its GPUs by UUID.
         unused = super().reserve_gpus(devices, gpus.numbered(list(in_use)), len(devices))
         return self._gpus.take(unused, wanted)
 

@@ -20,23 +20,27 @@ class ImageWatch:
 
     def __init__(self, name: str) -> None:
         self._name, self._reference = name, _reference(name)
-        # The tag's digest at the last look, and when that began. Empty if the registry did not answer.
+        # The tag's digest at the last look that was answered, and when that began.
         self._seen, self._looked_at = "", 0.0
+        self._has_asked = False
 
     def now(self) -> str:
         """The image's digest; empty if it cannot be known."""
         if not self._reference:
             return _of_file(self._name)
-        self._seen, self._looked_at = "", time.time()
+        began, self._has_asked = time.time(), True
         with contextlib.suppress(UserError, Unreachable):
             self._seen = images.parse(self._reference).digest or images.lookup(self._reference, TIMEOUT_S)
-        return self._seen
+            self._looked_at = began
+            return self._seen
+        return ""
 
     def after_job(self, journal: Path) -> str:
         """The digest once a job has last written to its journal. Empty if that cannot be known."""
         if not self._reference:
             return _of_file_at_end(self._name, journal)
-        if not journal.exists() or (self._looked_at and not self._seen):
+        # A registry that has never answered is not asked again.
+        if not journal.exists() or (self._has_asked and not self._seen):
             return ""
         return self._seen if journal.stat().st_mtime < self._looked_at else self.now()
 

@@ -62,7 +62,7 @@ class PartitionChooser:
         others = {
             name: each
             for name, each in self.partitions.items()
-            if each.is_up and not each.is_default and each.nodes and not self._lack(row, name)
+            if each.is_up and not each.is_default and each.nodes and not self._hardware_shortage(row, name)
         }
         gpus = request.gpus(self.pool, row)[1]
         wanted = {"cpus_per_task": row.size.cpus, "mem_mb": row.size.mem_mb, "gpu": gpus, "runtime": minutes}
@@ -90,13 +90,13 @@ class PartitionChooser:
             return said
         if sbatch.POLICY in said or isinstance(answer, Later) or _NOT_NOW.search(said):
             # This refusal may be temporary, so block the row only if the hardware could never run it.
-            lacks = [self._lack(row, each) for each in name.split(",")]
+            lacks = [self._hardware_shortage(row, each) for each in name.split(",")]
             return f"{said} ({'; '.join(lacks)})" if all(lacks) else ""
         if "Invalid partition" in said and name:
             return f"{said}; {suggest(name, self.partitions)}"
         return said
 
-    def _lack(self, row: Row, name: str) -> str:
+    def _hardware_shortage(self, row: Row, name: str) -> str:
         """What the partition's hardware is short of, even with every node up."""
         partition, size = self.partitions.get(name), row.size
         if not partition or not partition.nodes or self.pool.spans_clusters:

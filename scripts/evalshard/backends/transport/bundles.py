@@ -66,7 +66,7 @@ class Bundle:
     def write_archive(self, folder: Path) -> None:
         """Write the archive and then its marker, after making sure that no file has changed since it was digested."""
         if Bundle.of(self.kind, self.members).digest != self.digest:
-            raise archives.BadArchive("its digest is another now")
+            raise archives.BadArchive("their digest no longer matches")
         partial = folder / f"{store.ARCHIVE}.{os.urandom(6).hex()}.partial"
         with partial.open("wb") as file:
             archives.pack(self.items(), file)

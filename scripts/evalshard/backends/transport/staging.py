@@ -1,4 +1,4 @@
-"""Decides which inputs a job needs, where it sees them, and the command that starts it. Contacts and writes nothing."""
+"""Decides which inputs a job needs, where it sees them, and the command that starts it. Contacts and stores nothing."""
 
 import dataclasses
 import os
@@ -21,7 +21,7 @@ from evalshard.model.snapshot import Listing
 from evalshard.model.snapshot.names import from_top, key_file
 from evalshard.model.spec import Spec, SpecRow
 from evalshard.support import files
-from evalshard.support.errors import UserError
+from evalshard.support.errors import UserError, abbreviate, say
 from evalshard.worker import bootstrap, evidence, state_dir, store
 
 # The placeholder for a digest in a dry run, which has computed none.
@@ -194,6 +194,10 @@ class Stager:
         named = {str(path) for word in map(PurePosixPath, words) for path in (word, *word.parents)}
         linked = named.intersection(files.read(self.layout.code_listing, Listing).linked)
         return sorted(name for name in linked if from_top(self.plan.code.subfolder, name) not in sent)
+
+    def warn_of_unstaged(self, rows: Iterable[Row]) -> None:
+        if unsent := abbreviate(self.unstaged_paths(rows)):
+            say(f"warning: commands name {unsent}, which git ignores, so pods get it only if it is under `assets`")
 
     def asset(self, name: str) -> Bundle:
         if name not in self._assets:

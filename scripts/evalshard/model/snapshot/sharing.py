@@ -15,7 +15,7 @@ from evalshard.model.layout import Layout
 from evalshard.model.plan import Code
 from evalshard.model.snapshot.listing import Listing
 from evalshard.model.snapshot.names import from_top
-from evalshard.support import files
+from evalshard.support import files, locks
 from evalshard.worker import evidence
 
 # A smaller snapshot is not worth sharing.
@@ -47,8 +47,13 @@ def rest(layout: Layout, code: Code) -> None:
 
 def wake(layout: Layout) -> None:
     """Give a resting snapshot its own files again, so that rows may run in it."""
-    if not layout.resting.exists():
-        return
+    if layout.resting.exists():
+        with locks.locked(layout.source):
+            if layout.resting.exists():
+                _unshare(layout)
+
+
+def _unshare(layout: Layout) -> None:
     files.write(layout.resting, b"", durable=True)  # No run shares with it from now on.
     is_intact, spare = True, _spare_name(layout)
     for place, digest in _copied(files.read(layout.code_listing, Listing)):

@@ -24,6 +24,7 @@ _CAUSES: dict[str, State] = {
     "timeout": "timeout",
     "cancelled": "cancelled",
     "user": "cancelled",
+    "moved": "cancelled",
 }
 
 
