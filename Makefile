@@ -55,7 +55,7 @@ test-slurm: setup
 test-kubernetes: setup
 	$(PYTEST) -m kubernetes
 
-bench: setup
+bench: setup-slow
 	$(VENV)/bin/python benchmarks/run.py $(BENCH)
 
 include $(wildcard examples/*/targets.mk)

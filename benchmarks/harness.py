@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import yaml
 
 REPOSITORY = Path(__file__).parents[1]
+# The commit of release 0.2.0.
+LAST_RELEASE = "4de3c31"
 BIN = Path(sys.executable).parent
 ENVIRON = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
 
@@ -54,13 +56,24 @@ def snakemake(folder: Path, *arguments: str, profile: str = "local", env: Mappin
 
 def peers(*requirements: str) -> Path:
     """The bin folder of an environment with these packages and compiled bytecode, kept between runs."""
-    home = REPOSITORY / ".venv" / "peers" / "_".join(each.split("=")[0] for each in requirements)
+    home = REPOSITORY / ".venv" / "peers" / "_".join(each.split("=")[0].rpartition("@")[2] for each in requirements)
     if not (home / "ready").exists():
         subprocess.run([BIN / "uv", "venv", "-q", "--clear", "--python", sys.executable, home], check=True)
         install = ["pip", "install", "-q", "--compile-bytecode", "--python", home / "bin/python", *requirements]
         subprocess.run([BIN / "uv", *install], check=True)
         (home / "ready").touch()
     return home / "bin"
+
+
+def installed(commit: str) -> Path:
+    """The bin folder of an environment with nothing but that commit of evalshard."""
+    full = subprocess.check_output(["git", "rev-parse", commit], cwd=REPOSITORY, text=True).strip()
+    return peers(f"evalshard @ git+{REPOSITORY.as_uri()}@{full}")
+
+
+def commit_all(folder: Path) -> None:
+    commit = "git -c gc.auto=0 -c user.name=bench -c user.email=bench@example.invalid commit -qm All"
+    timed(["sh", "-c", f"git init -q && git add -A && {commit}"], folder)
 
 
 @dataclass

@@ -3,9 +3,8 @@
 from functools import partial
 from pathlib import Path
 
-from harness import BIN, Bench, project, snakemake, timed
+from harness import BIN, Bench, commit_all, project, snakemake, timed
 
-GIT = ["git", "-c", "user.name=bench", "-c", "user.email=bench@example.invalid"]
 STEPS = {
     "preflight": lambda folder: timed([BIN / "evalshard", "preflight"], folder),
     "smoke": lambda folder: snakemake(folder, "--config", "stage=smoke"),
@@ -16,8 +15,7 @@ STEPS = {
 
 def committed(folder: Path, rows: int) -> Path:
     project(folder, {"id": "r{n}", "matrix": {"n": {"range": [0, rows]}}, "command": "echo {n}"})
-    for words in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Add the rows"]):
-        timed([*GIT, *words], folder)
+    commit_all(folder)
     return folder
 
 

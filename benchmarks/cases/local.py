@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from harness import BIN, Bench, peers, project, snakemake, timed
+from harness import BIN, LAST_RELEASE, Bench, commit_all, installed, peers, project, snakemake, timed
 
 CORES = "2"
 TUNED = [
@@ -31,9 +31,10 @@ from hyperqueue import Job, LocalCluster
 from hyperqueue.cluster import WorkerConfig
 with LocalCluster() as cluster:
     cluster.start_worker(WorkerConfig(cores=2))
-    client, job = cluster.client(), Job()
+    client, job, before = cluster.client(), Job(), []
     for i in range(int(sys.argv[1])):
-        job.program(["/bin/echo", str(i)], stdout=f"out/{i}.out", stderr=f"out/{i}.err")
+        task = job.program(["/bin/echo", str(i)], stdout=f"out/{i}.out", stderr=f"out/{i}.err", deps=before)
+        before = [task] if sys.argv[2] == "True" else []
     assert client.wait_for_jobs([client.submit(job)])
 """
 
@@ -56,8 +57,8 @@ def rule_per_row(rows: int, folder: Path, *arguments: str) -> float:
     return timed([peers("snakemake==9.27.*") / "snakemake", *arguments, *TUNED], folder)
 
 
-def hyperqueue(rows: int, folder: Path) -> float:
-    return timed([peers("hyperqueue") / "python", "-c", HYPERQUEUE, str(rows)], folder)
+def hyperqueue(rows: int, folder: Path, is_chain: bool = False) -> float:
+    return timed([peers("hyperqueue") / "python", "-c", HYPERQUEUE, str(rows), str(is_chain)], folder)
 
 
 def one_job(folder: Path) -> float:
@@ -70,7 +71,24 @@ def resumed(folder: Path) -> float:
     return snakemake(folder)
 
 
+def in_git(commit: str, folder: Path) -> float:
+    programs = installed(commit)
+    timed([programs / "evalshard", "init", "."], folder)
+    (folder / "evals.yaml").write_text(
+        "rows: [{id: 'r{i}', matrix: {i: {range: [0, 10000]}}, command: '/bin/echo {i}'}]"
+    )
+    commit_all(folder)
+    return timed([programs / "snakemake", "--profile", "profiles/local", "--cores", CORES], folder)
+
+
+def releases(bench: Bench) -> None:
+    """Both are installed alike, since what else is installed changes how long Snakemake takes to start."""
+    contenders = {"release 0.2.0": partial(in_git, LAST_RELEASE), "the last commit": partial(in_git, "HEAD")}
+    bench.compare("10,000 /bin/echo rows in a git project", contenders)
+
+
 def run(bench: Bench) -> None:
+    releases(bench)
     parallel = partial(piped, "parallel --will-cite -j2 --joblog joblog --results results /bin/echo {} > /dev/null")
     xargs = partial(piped, "xargs -P2 -n1 /bin/echo > /dev/null")
     many = {"evalshard": ours, "xargs -P2, keeps nothing": xargs, "GNU parallel": parallel, "HyperQueue": hyperqueue}

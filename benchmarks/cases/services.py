@@ -1,7 +1,6 @@
 """Rows that share a model server, beside a shell script and a server for each row. The labs need root.
 
-All but `lm_eval` use the stand-in in stand_in_model/. To compare with release 0.2.0 and its sidecars, set
-BENCH_OLD_INSTALL to a virtual environment that has it.
+All but `lm_eval` use the stand-in in stand_in_model/.
 """
 
 import os
@@ -15,7 +14,7 @@ from typing import Any
 
 import pytest
 import yaml
-from harness import BIN, REPOSITORY, Bench, Measured, project, snakemake, timed
+from harness import BIN, LAST_RELEASE, REPOSITORY, Bench, Measured, installed, project, snakemake, timed
 
 sys.path.append(str(REPOSITORY / "tests"))
 from docs import blocks
@@ -72,8 +71,8 @@ def script(models: list[str], rows: int, gpus: int, folder: Path) -> Measured:
     return with_loads(timed([stand_in / "by_hand.sh", str(gpus), str(rows), *models], folder), stand_in)
 
 
-def old_release(programs: Path, models: list[str], rows: int, gpus: int, folder: Path) -> Measured:
-    stand_in, home = place_stand_in(folder), folder / "project"
+def old_release(models: list[str], rows: int, gpus: int, folder: Path) -> Measured:
+    stand_in, home, programs = place_stand_in(folder), folder / "project", installed(LAST_RELEASE)
     env = {"PATH": f"{programs}:{os.environ['PATH']}"}
     timed([programs / "evalshard", "init", home], folder, env)
     row = clients(stand_in, models, rows) | {"needs": ["server:{model}"], "resources": {"gpus": 1}}
@@ -91,8 +90,7 @@ def shared_and_not(contender: Callable[..., Measured]) -> dict[str, Callable[[Pa
 def four_models(bench: Bench) -> None:
     work = (FOUR_MODELS, 8, 2)
     contenders = shared_and_not(partial(local, *work)) | {"shell script": partial(script, *work)}
-    if old := os.environ.get("BENCH_OLD_INSTALL"):
-        contenders["0.2.0, with sidecars"] = partial(old_release, Path(old).absolute() / "bin", *work)
+    contenders["0.2.0, with sidecars"] = partial(old_release, *work)
     bench.compare("4 models with 8 rows each, 2 GPUs", contenders, repeats=1)
 
 

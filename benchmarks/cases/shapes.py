@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 from cases.local import CORES, hyperqueue
-from harness import BIN, REPOSITORY, Bench, Measured, project, snakemake, timed
+from harness import BIN, REPOSITORY, Bench, Measured, commit_all, project, snakemake
 
 sys.path.append(str(REPOSITORY / "tests"))
 from labs.slurm import SlurmLab
@@ -52,7 +52,8 @@ def summary_row(bench: Bench) -> None:
 def chain(bench: Bench) -> None:
     links = [{"id": f"r{n}", "command": f"/bin/echo {n}", "depends_on": [f"r{n - 1}"] * bool(n)} for n in range(2_000)]
     contenders = {"independent": partial(local, [echoes(2_000)]), "each after the one before": partial(local, links)}
-    bench.compare("2,000 /bin/echo rows", contenders)
+    chained = {"HyperQueue, each after the one before": partial(hyperqueue, 2_000, is_chain=True)}
+    bench.compare("2,000 /bin/echo rows", {**contenders, **chained})
 
 
 def with_depends_on_globs(rows: int, folder: Path) -> Measured:
@@ -89,8 +90,7 @@ def nth_run(files: int, number: int, folder: Path) -> Measured:
     for n in range(files):
         (folder / f"src/{n // 500}").mkdir(parents=True, exist_ok=True)
         (folder / f"src/{n // 500}/{n}.txt").write_text(f"{n:4000}")
-    commit = "git -c gc.auto=0 -c user.name=bench -c user.email=bench@example.invalid commit -qm All"
-    timed(["sh", "-c", f"git init -q && git add -A && {commit}"], folder)
+    commit_all(folder)
     for run in range(number):
         free = shutil.disk_usage(folder).free
         seconds = snakemake(folder, "--config", f"run_root=runs/run{run}")

@@ -29,7 +29,7 @@ class LogHeartbeat:
     def stalled(self, job: Job) -> list[str]:
         """Return the rows that the last heartbeat line reported as stalled."""
         beat = self._latest.get(job.name, (0, None))[1]
-        return beat.strip().split(evidence.STALLED)[1:] if isinstance(beat, str) else []
+        return evidence.stalled_rows(beat) if isinstance(beat, str) else []
 
     def forget(self, job: Job) -> None:
         self._latest.pop(job.name, None)

@@ -136,3 +136,7 @@ def _why_incomplete(old: Cell | None, new: Cell | None, old_name: str, new_name:
     if old and old.n and new.n is not None and new.n < old.n:
         return f"{new.n:,} of {old_name}'s {old.n:,} samples in {new_name}"
     return ""
+
+
+def count_tests(found: Iterable[Change]) -> int:
+    return sum(change.p is not None or change.method == "sequential" for change in found)

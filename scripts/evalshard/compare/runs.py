@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from evalshard.compare.changes import Pairing, changes
+from evalshard.compare.changes import Pairing, changes, count_tests
 from evalshard.compare.records import Comparison
 from evalshard.evidence.collect import Collected
 from evalshard.evidence.identities import changed_rows
@@ -57,7 +57,7 @@ def compare(old: Collected, new: Collected, table: Table, alpha: float) -> Compa
         old=before.plan.run_id,
         new=after.plan.run_id,
         alpha=alpha,
-        tests=sum(change.p is not None or change.method == "sequential" for change in scores),
+        tests=count_tests(scores),
         repeats=table.repeats,
         scores=scores,
         outcomes={

@@ -4,7 +4,7 @@ import itertools
 
 from msgspec.structs import replace
 
-from evalshard.compare.changes import Pairing, changes
+from evalshard.compare.changes import Pairing, changes, count_tests
 from evalshard.compare.records import Comparison
 from evalshard.evidence.collect import Collected
 from evalshard.manifest.table import Table
@@ -50,7 +50,7 @@ def compare_within(collected: Collected, axis: str, baseline: str | None, table:
         new=run.plan.run_id,
         by=axis,
         alpha=alpha,
-        tests=sum(change.p is not None or change.method == "sequential" for change in found),
+        tests=count_tests(found),
         repeats=table.repeats,
         scores=found,
         cautions=[*unmatched(table, scores.values()), *status, *summary.cautions(collected)],

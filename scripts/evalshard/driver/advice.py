@@ -8,7 +8,6 @@ from itertools import count
 
 from evalshard.driver.command_line import with_config
 from evalshard.driver.request import Request
-from evalshard.manifest_kinds import NATIVE
 from evalshard.state.run import Run
 
 MOST_IDS = 10
@@ -40,7 +39,7 @@ def after_failure(run: Run, request: Request, row_ids: Sequence[str]) -> Iterato
     retry = shlex.join(["evalshard", "retry", root, "--reason", "WHY"])
     yield f"To run the failed rows again, with {code}:\n  {retry} && {command_line(request)}"
     if run.plan.code.snapshot_sha256 and not run.plan.stage:
-        if run.plan.manifest_kind == NATIVE.name:
+        if run.plan.is_native:
             yield f"To run them with today's code:\n  {redo(run, request, row_ids)}"
         else:
             fixed = successor(run, request, reuse_reason="WHY")
@@ -49,7 +48,7 @@ def after_failure(run: Run, request: Request, row_ids: Sequence[str]) -> Iterato
 
 def after_changes(run: Run, request: Request, row_ids: Collection[str]) -> str:
     """Say how to bring these out-of-date rows up to date."""
-    if run.plan.manifest_kind != NATIVE.name:
+    if not run.plan.is_native:
         return (
             f"To run the out-of-date rows again, in a new run that takes over the others:\n  {successor(run, request)}"
         )
@@ -58,7 +57,7 @@ def after_changes(run: Run, request: Request, row_ids: Collection[str]) -> str:
 
 def can_redo(run: Run, request: Request) -> bool:
     """Whether `redo` is a way on that the command has not taken already."""
-    return run.plan.manifest_kind == NATIVE.name and not (run.plan.stage or request.config.redo)
+    return run.plan.is_native and not (run.plan.stage or request.config.redo)
 
 
 def after_code_change(request: Request) -> str:

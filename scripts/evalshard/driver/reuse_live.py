@@ -1,12 +1,9 @@
 """Finds the rows that have passed inside jobs which are still going, so that `reuse` need not wait for those."""
 
-import contextlib
-
-import msgspec
 from msgspec.structs import replace
 
 from evalshard.evidence import changed_code
-from evalshard.evidence.verify import VerifiedResult, compare_folder, decode_result, expected_files
+from evalshard.evidence.verify import VerifiedResult, compare_folder, expected_files, readable_results
 from evalshard.lifecycle.classify import classify_result
 from evalshard.lifecycle.inputs import InputGuard
 from evalshard.lifecycle.seen_inputs import known_inputs
@@ -36,15 +33,13 @@ def accept_passed_rows(run: Run) -> dict[str, VerifiedResult]:
 def _passed(run: Run, attempt: Attempt) -> dict[str, VerifiedResult]:
     layout, found, own, inputs = run.layout, {}, set(attempt.current_row_ids), InputGuard(run)
     journal = files.read_if_there(layout.attempt(*attempt.key) / evidence.JOURNAL) or b""
-    for raw in evidence.result_lines(journal[: journal.rfind(b"\n") + 1]) if attempt.opened.conditions else ():
-        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-            result = decode_result(raw)
-            if result.row_id not in own or files.digest(result.command) != attempt.opened.command_sha256[result.row_id]:
-                continue
-            folder = layout.attempt_rows(*attempt.key) / result.row_id
-            expected = expected_files(result, raw)
-            inodes, problems = compare_folder(str(layout.root), layout.relative(folder), result.row_id, expected)
-            row_files = RowFiles(run, result, str(folder), samples=False)
-            if not (problems or classify_result(row_files) or inputs.input_change_reason(result)):
-                found[result.row_id] = VerifiedResult(result, raw, inodes)
+    for result, raw in readable_results(journal) if attempt.opened.conditions else ():
+        if result.row_id not in own or files.digest(result.command) != attempt.opened.command_sha256[result.row_id]:
+            continue
+        folder = layout.attempt_rows(*attempt.key) / result.row_id
+        expected = expected_files(result, raw)
+        inodes, problems = compare_folder(str(layout.root), layout.relative(folder), result.row_id, expected)
+        row_files = RowFiles(run, result, str(folder), samples=False)
+        if not (problems or classify_result(row_files) or inputs.input_change_reason(result)):
+            found[result.row_id] = VerifiedResult(result, raw, inodes)
     return found

@@ -196,12 +196,17 @@ def restore_files(run: Run, attempt: Attempt, problems: Iterable[Problem]) -> bo
     lost = {row_id for problem in problems if problem.kind == "missing" for row_id in problem.row_ids}
     journal = files.read_if_there(run.layout.attempt(*attempt.key) / evidence.JOURNAL) if lost else None
     restored = False
-    for raw in evidence.result_lines(journal or b""):
-        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-            result = decode_result(raw)
-            if result.row_id in lost and result.row_id in attempt.row_ids:
-                restored |= _restore_row(run, run.layout.attempt_rows(*attempt.key) / result.row_id, result, raw)
+    for result, raw in readable_results(journal or b""):
+        if result.row_id in lost and result.row_id in attempt.row_ids:
+            restored |= _restore_row(run, run.layout.attempt_rows(*attempt.key) / result.row_id, result, raw)
     return restored
+
+
+def readable_results(journal: bytes) -> Iterator[tuple[RowResult, bytes]]:
+    """Each whole result with its line. One that cannot be read is skipped, and reported by `verify_attempt`."""
+    for raw in evidence.result_lines(journal):
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+            yield decode_result(raw), raw
 
 
 def _restore_row(run: Run, folder: Path, result: RowResult, raw: bytes) -> bool:

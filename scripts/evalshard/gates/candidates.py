@@ -36,8 +36,7 @@ def rank(collected: Collected, pattern: str, score: str, lowest: bool | None) ->
         (row_id, name, digest)
         for row_id, result in passing.items()
         for name, digest in result.artifacts.items()
-        if (fnmatchcase(name, pattern) or fnmatchcase(name, f"*/{pattern}"))
-        and not digest.startswith((evidence.LINK, evidence.UNREADABLE))
+        if (fnmatchcase(name, pattern) or fnmatchcase(name, f"*/{pattern}")) and evidence.is_file_digest(digest)
     ]
     if not found:
         names = dict.fromkeys(name for result in passing.values() for name in result.artifacts)

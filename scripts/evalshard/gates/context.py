@@ -110,15 +110,9 @@ class GateContext:
 
     @cached_property
     def rows_by_kind(self) -> dict[RowKind, list[Row]]:
-        grouped, chosen_pools = defaultdict(list), {}
+        grouped, choice_for = defaultdict(list), planner.chooser(self.request.site.pools)
         for row in self.rows.values():
-            requirements = (row.needs, row.resources, row.provider, row.services)
-            if requirements not in chosen_pools:
-                chosen_pools[requirements] = planner.choose(row, self.request.site.pools)[0]
-            pool, provider = (
-                "" if row.unrunnable else chosen_pools[requirements],
-                row.provider.name if row.provider else "",
-            )
+            pool, provider = "" if row.unrunnable else choice_for(row)[0], row.provider.name if row.provider else ""
             grouped[pool, provider, row.job_size(1), row.needs, programs(row.argv)].append(row)
         return {RowKind(*key): rows for key, rows in grouped.items()}
 

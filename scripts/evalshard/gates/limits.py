@@ -27,7 +27,7 @@ def needed(plan: Plan, rows: Mapping[str, Row], site: Site) -> ApprovedLimits:
             for name in (shard.pool, *overflow_pools(row, shard.pool, site.pools)):
                 # A job is at its smallest with one row, and at its largest with as many as can run at once.
                 lanes = min((each.max_rows for each in row.started_services), default=0)
-                if not lanes and name in site.pools and plan.manifest_kind == "native":
+                if not lanes and name in site.pools and plan.is_native:
                     lanes = min(len(shard.row_ids), most_lanes(row, name, site.pools[name], plan.purpose))
                 for job in map(row.as_job, (1, lanes or 1)):
                     sample_rows[name, job.size, job.provider, job.env_names, job.concurrency_group] = job

@@ -29,7 +29,7 @@ class Backlog:
         # A consumer waits for its producer's whole job, so such jobs are kept brief.
         is_awaited = len(shard.row_ids) > 1 and len({run.consumers.get(each, ()) for each in shard.row_ids}) > 1
         # Another tool's harness may not expect a second copy beside it.
-        if run.plan.manifest_kind != "native" or (is_awaited and not self.has_services and not row.size.gpus):
+        if not run.plan.is_native or (is_awaited and not self.has_services and not row.size.gpus):
             self.lanes = 1
         slots = pool.slots(row.as_job(self.lanes))
         self.sizing = sizing(row, pool, min(slots, jobs_at_once(self.claims(self.lanes), slots)))

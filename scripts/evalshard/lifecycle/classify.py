@@ -3,7 +3,7 @@
 import math
 
 from evalshard.manifest_kinds import kind_named
-from evalshard.model.outcomes import FailureClass, OutcomeOverride, RowResult
+from evalshard.model.outcomes import OutcomeOverride, failed
 from evalshard.scores.model import Unfinished, Unreadable
 from evalshard.scores.rows import RowFiles, scores_count
 from evalshard.support.errors import abbreviate
@@ -39,7 +39,7 @@ def _by_last_error(row: RowFiles) -> OutcomeOverride | None:
     if result.failure_class != "agent_behavior":
         return None
     cause = last_error.recognise(last_error.read(row.folder), calls_provider=bool(run.rows[result.row_id].provider))
-    return _failed(result, cause.failure_class, f"{result.detail}: {cause.detail}") if cause else None
+    return failed(result.row_id, cause.failure_class, f"{result.detail}: {cause.detail}") if cause else None
 
 
 def _by_score_files(row: RowFiles) -> OutcomeOverride | None:
@@ -49,7 +49,7 @@ def _by_score_files(row: RowFiles) -> OutcomeOverride | None:
     """
     error = row.read() if scores_count(row.result) else None
     if isinstance(error, Unreadable if row.result.outcome == "passed" else Unfinished):
-        return _failed(row.result, "harness", row.run.masked(f"scores: {error}"))
+        return failed(row.result.row_id, "harness", row.run.masked(f"scores: {error}"))
     return None
 
 
@@ -62,10 +62,10 @@ def _by_lack_of_evidence(row: RowFiles) -> OutcomeOverride | None:
         return None
     # A command that a signal ended never finished, so any scores that it left may be partial.
     if result.exit_code is None or signal_name(result.exit_code):
-        return _failed(result, "harness", result.detail)
+        return failed(result.row_id, "harness", result.detail)
     if any(not math.isnan(each.value) for each in row.measured().scores):
         return None
-    return _failed(result, "harness", f"{result.detail}, and it left no scores")
+    return failed(result.row_id, "harness", f"{result.detail}, and it left no scores")
 
 
 def _timed_out(row: RowFiles) -> OutcomeOverride | None:
@@ -74,8 +74,4 @@ def _timed_out(row: RowFiles) -> OutcomeOverride | None:
     if result.failure_class != "timeout" or not (names := row.names_with_scores()):
         return None
     detail = f"{result.detail}; it had written {abbreviate(names)}, whose scores do not count"
-    return _failed(result, "timeout", run.masked(detail))
-
-
-def _failed(result: RowResult, failure_class: FailureClass, detail: str) -> OutcomeOverride:
-    return OutcomeOverride(row_ids=(result.row_id,), outcome="failed", failure_class=failure_class, detail=detail)
+    return failed(result.row_id, "timeout", run.masked(detail))

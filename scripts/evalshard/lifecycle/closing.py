@@ -15,7 +15,7 @@ from evalshard.lifecycle import retries as retry_rules
 from evalshard.lifecycle.classify import classify_result
 from evalshard.model.collection import Problem
 from evalshard.model.identity import EITHER
-from evalshard.model.outcomes import FailureClass, OutcomeOverride, RowResult
+from evalshard.model.outcomes import FailureClass, OutcomeOverride, RowResult, failed
 from evalshard.model.receipts import AttemptClosed
 from evalshard.model.spec import Spec
 from evalshard.scores import kept
@@ -77,7 +77,7 @@ def close_attempt(
     problems = tuple(_rejections(found, all_row_ids))
     rejected = {row_id: problem for problem in problems for row_id in problem.row_ids if row_id in own}
     overrides = [
-        _failed(row_id, "harness", f"evidence rejected: {each.path} {each.detail}") for row_id, each in rejected.items()
+        failed(row_id, "harness", f"evidence rejected: {each.path} {each.detail}") for row_id, each in rejected.items()
     ]
     intact = {row_id: verified for row_id, verified in found.results.items() if row_id not in rejected}
     # A row that was cancelled has no result, unless it finished first. It gets its outcome from the history.
@@ -211,10 +211,6 @@ def _losses(row_ids: list[str], cause: str, reason: str) -> Iterator[OutcomeOver
         failure_class = classes.get(cause, "infrastructure")
         detail = retry_rules.with_hint(failure_class, reason)
         yield OutcomeOverride(row_ids=tuple(row_ids), outcome="failed", failure_class=failure_class, detail=detail)
-
-
-def _failed(row_id: str, failure_class: FailureClass, detail: str) -> OutcomeOverride:
-    return OutcomeOverride(row_ids=(row_id,), outcome="failed", failure_class=failure_class, detail=detail)
 
 
 def merge(overrides: Iterable[OutcomeOverride]) -> tuple[OutcomeOverride, ...]:

@@ -17,7 +17,7 @@ from evalshard.model.plan import Plan
 from evalshard.model.receipts import Looked
 from evalshard.model.snapshot import Listing
 from evalshard.model.versions import MOST_NAMED, Fingerprint, Fingerprints, Version, full_name
-from evalshard.placement.planner import choose
+from evalshard.placement.planner import choose, chooser
 from evalshard.state.run import Run
 from evalshard.support import files
 from evalshard.worker import evidence, fingerprints
@@ -100,12 +100,9 @@ def readers(
 
     `absent_too` adds paths that may appear. `on_this_disk` leaves out rows whose jobs have their own file system.
     """
-    found, names, chosen = defaultdict(list), dict[str, str](), dict[object, Pool | None]()
+    found, names, choice_for = defaultdict(list), dict[str, str](), chooser(pools)
     for row in rows:
-        requirements = (row.needs, row.resources, row.provider, row.services)
-        if requirements not in chosen:
-            chosen[requirements] = pools.get(choose(row, pools)[0])
-        if (pool := chosen[requirements]) is None:
+        if (pool := pools.get(choice_for(row)[0])) is None:
             continue
         if on_this_disk and not (
             pool.SHARES_DISK or any(pools[each].SHARES_DISK for each in pool.overflow if each in pools)

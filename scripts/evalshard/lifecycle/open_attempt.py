@@ -1,12 +1,8 @@
 """Reads the results of a job that is still running."""
 
-import contextlib
-from collections.abc import Iterator
-
-import msgspec
 from msgspec.structs import replace
 
-from evalshard.evidence.verify import decode_result
+from evalshard.evidence.verify import readable_results
 from evalshard.lifecycle.classify import classify_result
 from evalshard.model.outcomes import RowResult
 from evalshard.scores.rows import Measured, RowFiles, overridden
@@ -29,7 +25,9 @@ class OpenAttempt:
         """Read what the journal has gained, and return the IDs of the rows that have ended since the last call."""
         run, ended = self.run, []
         folder = str(run.layout.attempt_rows(*self.attempt.key))
-        for result in self._new_results():
+        gained = evidence.whole_lines(str(run.layout.attempt(*self.attempt.key) / evidence.JOURNAL), self._offset)
+        self._offset += len(gained)
+        for result, _ in readable_results(gained):
             row_id = result.row_id
             # A row that was killed may run again, which is decided when its attempt is closed.
             if row_id in self._row_ids and result.failure_class != "infrastructure":
@@ -40,17 +38,3 @@ class OpenAttempt:
                 self.measured.add(row_id, row.measured(override))
                 ended.append(row_id)
         return ended
-
-    def _new_results(self) -> Iterator[RowResult]:
-        try:
-            with (self.run.layout.attempt(*self.attempt.key) / evidence.JOURNAL).open("rb") as journal:
-                journal.seek(self._offset)
-                data = journal.read()
-        except FileNotFoundError:
-            return
-        # Leave a line that is still being written for the next call.
-        whole = data[: data.rfind(b"\n") + 1]
-        self._offset += len(whole)
-        for raw in evidence.result_lines(whole):
-            with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-                yield decode_result(raw)

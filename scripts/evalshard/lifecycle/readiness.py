@@ -13,7 +13,7 @@ from evalshard.lifecycle.outputs import Output
 from evalshard.manifest.rows import Row, input_name
 from evalshard.manifest_kinds import kind_named
 from evalshard.model.config import Config
-from evalshard.model.outcomes import OutcomeOverride
+from evalshard.model.outcomes import OutcomeOverride, failed
 from evalshard.model.plan import Shard
 from evalshard.model.receipts import RowsBlocked
 from evalshard.placement.planner import DEPENDENCY_BLOCKED, NO_POOL, objection
@@ -73,9 +73,7 @@ class Readiness:
                 overrides.append(blocked(self.run, [row.id], obstacle))
             elif absent := next((each for each in self._files_read(row) if self._find(*each) is None), None):
                 detail = f"{input_name(*absent)}: row {absent[0]} passed, but wrote no such file, or several"
-                overrides.append(
-                    OutcomeOverride(row_ids=(row.id,), outcome="failed", failure_class="harness", detail=detail)
-                )
+                overrides.append(failed(row.id, "harness", detail))
         record_unsent(self.run, shard.shard_id, overrides)
         return bool(overrides)
 

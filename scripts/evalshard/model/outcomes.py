@@ -42,3 +42,7 @@ class RowResult(Struct, frozen=True, kw_only=True, gc=False):
     host: str = ""
     reused_from: str = ""
     artifacts: dict[str, str] = {}
+
+
+def failed(row_id: str, failure_class: FailureClass, detail: str) -> OutcomeOverride:
+    return OutcomeOverride(row_ids=(row_id,), outcome="failed", failure_class=failure_class, detail=detail)

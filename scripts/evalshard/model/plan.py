@@ -150,3 +150,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     def is_engineering_check(self) -> bool:
         """Whether the run only tries out some rows, so that its scores are not results."""
         return self.stage not in ("", "formal")
+
+    @property
+    def is_native(self) -> bool:
+        """Whether its manifest is in evalshard's own form. Another tool's harness may not expect to share a job."""
+        return self.manifest_kind == "native"

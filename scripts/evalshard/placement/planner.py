@@ -1,7 +1,7 @@
 """Assigns rows to pools and groups them into shards. The result depends only on rows, settings and pools."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -55,6 +55,19 @@ def choose(row: Row, pools: Mapping[str, Pool]) -> tuple[str, str]:
     return "", "; ".join(reasons)
 
 
+def chooser(pools: Mapping[str, Pool]) -> Callable[[Row], tuple[str, str]]:
+    """`choose` for many rows. It asks the pools once for all rows that need the same."""
+    choices: dict[Hashable, tuple[str, str]] = {}
+
+    def choice_for(row: Row) -> tuple[str, str]:
+        requirements = (row.needs, row.resources, row.provider, row.services)
+        if requirements not in choices:
+            choices[requirements] = choose(row, pools)
+        return choices[requirements]
+
+    return choice_for
+
+
 def overflow_pools(row: Row, name: str, pools: Mapping[str, Pool]) -> list[str]:
     """The other pools to which the row may move if it waits on this one."""
     named = pools[name].overflow if name in pools else ()
@@ -95,13 +108,9 @@ def place_rows(
 def _assign_pools(
     waiting: Sequence[Row], rows: Mapping[str, Row], pools: Mapping[str, Pool]
 ) -> tuple[dict[str, str], tuple[OutcomeOverride, ...]]:
-    choices: dict[Hashable, tuple[str, str]] = {}
-    assigned, reasons = {}, {}
+    assigned, reasons, choice_for = {}, {}, chooser(pools)
     for row in waiting:
-        requirements = (row.needs, row.resources, row.provider, row.services)
-        if requirements not in choices:
-            choices[requirements] = choose(row, pools)
-        pool, reason = ("", row.unrunnable) if row.unrunnable else choices[requirements]
+        pool, reason = ("", row.unrunnable) if row.unrunnable else choice_for(row)
         if pool:
             assigned[row.id] = pool
         else:

@@ -105,7 +105,7 @@ def _runs_alone(plan: Plan, row: Row) -> bool:
     if plan.packing == "none" or row.size.nodes > 1 or row.more_mem_mb:
         return True
     # Another tool's harness expects a GPU or a provider to itself.
-    return plan.manifest_kind != "native" and bool(row.provider or row.size.gpus)
+    return not plan.is_native and bool(row.provider or row.size.gpus)
 
 
 def _divide(members: list[str], row: Row, pool: Pool, known: Mapping[str, float]) -> list[list[str]]:

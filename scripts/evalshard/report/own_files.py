@@ -29,7 +29,7 @@ class OwnFiles:
             relative = self._layout.relative(folder)
             self._seen[relative] = "folder"
             for name in result.artifacts.keys() & evidence.LOGS:
-                if not (digest := result.artifacts[name]).startswith((evidence.LINK, evidence.UNREADABLE)):
+                if evidence.is_file_digest(digest := result.artifacts[name]):
                     self._seen[f"{relative}/{name}"] = "empty file" if digest == evidence.EMPTY_SHA256 else "file"
 
     def row_dir(self, row_id: str) -> Path | None:

@@ -94,8 +94,7 @@ def _affordable(collected: Collected) -> Iterator[str]:
 
 def recorded_names(result: RowResult) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names of the row's files, without links, and of those that are empty."""
-    unfit = (evidence.LINK, evidence.UNREADABLE)
-    names = tuple([name for name, digest in result.artifacts.items() if not digest.startswith(unfit)])
+    names = tuple([name for name, digest in result.artifacts.items() if evidence.is_file_digest(digest)])
     return names, tuple([name for name in names if result.artifacts[name] == evidence.EMPTY_SHA256])
 
 

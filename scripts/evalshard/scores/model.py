@@ -157,6 +157,10 @@ def error_of_mean(values: Collection[float]) -> float | None:
     return error_of(math.sqrt(sum((value - mean) * (value - mean) for value in values) / (n - 1) / n))
 
 
+def error_of_share(part: float, n: int) -> float | None:
+    return math.sqrt(part / n * (1 - part / n) / (n - 1)) if n > 1 else None
+
+
 def error_of(value: object) -> float | None:
     number = value_of(value)
     return number if 0 <= number < math.inf else None

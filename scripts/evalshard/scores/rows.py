@@ -14,7 +14,6 @@ from evalshard.scores.reading import Reading, read_files
 from evalshard.state.run import Run
 from evalshard.worker import evidence
 
-_UNVERIFIED = (evidence.LINK, evidence.UNREADABLE)
 _NOTHING = Reading()
 
 
@@ -53,7 +52,7 @@ class RowFiles:
         plan, row = self.run.plan, self.run.rows[self.result.row_id]
         if row.scores == EXIT_CODE or not (row.scores or len(self.result.artifacts) > len(evidence.LOGS)):
             return _NOTHING
-        names = [name for name, digest in digests.items() if not digest.startswith(_UNVERIFIED)]
+        names = [name for name, digest in digests.items() if evidence.is_file_digest(digest)]
         names, declared = kind_named(plan.manifest_kind).score_files(row, names), row.score_mapping or row.scores
         try:
             found = read_files(self.folder, names, declared, samples=samples, format_1=plan.format == 1)

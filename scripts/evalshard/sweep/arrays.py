@@ -1,8 +1,8 @@
 """Folds the elements of a SLURM array that are in the same state, so that each array takes a few lines."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import groupby
 
+from evalshard.backends.slurm.scripts import index_ranges
 from evalshard.sweep.model import Job
 
 # Fewer elements than this are listed one by one.
@@ -28,8 +28,5 @@ def job_id(group: Sequence[Job]) -> str:
     """The group's ID as squeue prints it and scancel takes it, such as 12_[0-3,7]."""
     if len(group) == 1:
         return group[0].job_id
-    indices, spans = sorted(int(job.job_id.partition("_")[2]) for job in group), []
-    for _, neighbours in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
-        first, *rest = (index for _, index in neighbours)
-        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return f"{group[0].job_id.partition('_')[0]}_[{','.join(spans)}]"
+    indices = sorted({int(job.job_id.partition("_")[2]) for job in group})
+    return f"{group[0].job_id.partition('_')[0]}_[{index_ranges(indices)}]"

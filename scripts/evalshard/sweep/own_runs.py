@@ -25,7 +25,7 @@ from evalshard.support.tracebacks import Traceback, first_traceback_in
 from evalshard.sweep.host_script import text_of
 from evalshard.sweep.model import Job, Signals
 from evalshard.sweep.settings import EVAL, OTHER, JobType, Settings
-from evalshard.worker.evidence import ALIVE, LOGS, RESULT, STALLED
+from evalshard.worker.evidence import LOGS, RESULT, last_beat_line, stalled_rows
 
 # Matches the name of an evalshard job, and captures the start of its run's random ID.
 NAME = re.compile(r"es-(?:[a-z0-9-]+-)?([0-9a-f]{10})(?:-|$)")
@@ -82,10 +82,9 @@ def summarise_rows(live: LiveRows, progress: Progress, states: Mapping[str, str]
 
 def heartbeat_flags(job: Job, log: str, last_unix: float | None, limit_s: float) -> dict[str, str]:
     """Flag one of our pods as stalled if its last heartbeat names stalled rows, or is too old."""
-    beats = [line for line in log.splitlines() if ALIVE in line]
-    if job.state != "running" or not beats:
+    if job.state != "running" or not (beat := last_beat_line(log)):
         return {}
-    if row_ids := beats[-1].strip().split(STALLED)[1:]:
+    if row_ids := stalled_rows(beat):
         return {"stalled": f"{count(len(row_ids), 'row')} stalled: {abbreviate(row_ids)}"}
     silent_s = time.time() - last_unix if last_unix else 0
     is_dead = limit_s and silent_s > max(limit_s, MISSED_BEATS * HEARTBEAT_S)

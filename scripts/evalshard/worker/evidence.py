@@ -131,9 +131,32 @@ def entry_digest(entry: os.DirEntry[str], expected: str = "") -> str:
         return UNREADABLE
 
 
+def is_file_digest(digest: str) -> bool:
+    """Whether a recorded file could be read and is no link."""
+    return not digest.startswith((LINK, UNREADABLE))
+
+
+def last_beat_line(log: str) -> str:
+    """The last heartbeat in a job's log; empty if there is none."""
+    return next((line for line in reversed(log.splitlines()) if ALIVE in line), "")
+
+
+def stalled_rows(beat_line: str) -> list[str]:
+    return beat_line.strip().split(STALLED)[1:]
+
+
 def service_log(name: str, is_sidecar: bool) -> str:
     """The name of a service's log in the attempt's folder."""
     return "{}-{}.log".format("sidecar" if is_sidecar else "service", re.sub(r"[^\w.-]", "-", name))
+
+
+def whole_lines(path: str, offset: int) -> bytes:
+    """The complete lines of a growing file, from `offset` on."""
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(offset)
+        data = file.read()
+        return data[: data.rfind(b"\n") + 1]
+    return b""
 
 
 class Stalls:
@@ -145,10 +168,7 @@ class Stalls:
 
     def note(self) -> str:
         """Return the heartbeat's suffix."""
-        with open(self._path, "rb") as file:
-            file.seek(self._offset)
-            added = file.read()
-        added = added[: added.rfind(b"\n") + 1]
+        added = whole_lines(self._path, self._offset)
         self._offset += len(added)
         for raw in added.splitlines() if self._row_ids or b'{"event":"stalled"' in added else ():
             entry = json.loads(raw)

@@ -31,7 +31,7 @@ class Glimpses:
 
     def take(self, *more_row_ids: str) -> dict[str, Any]:
         """Return a shortened journal, and the ends of the logs of services, running rows and `more_row_ids`."""
-        gained = whole_lines(f"{self._folder}/{evidence.JOURNAL}", self._offset)
+        gained = evidence.whole_lines(f"{self._folder}/{evidence.JOURNAL}", self._offset)
         self._offset += len(gained)
         for raw in gained.splitlines():
             with contextlib.suppress(ValueError, KeyError):
@@ -74,15 +74,6 @@ def _log_ends(folder: str, names: Iterable[str]) -> dict[str, Any]:
             start, data, written_at = read_log(f"{folder}/{name}", -LOG_BYTES)
             ends[name] = {"start": start, "data": base64.b64encode(data).decode(), "written_at": written_at}
     return ends
-
-
-def whole_lines(path: str, offset: int) -> bytes:
-    """The complete lines of a growing file, from `offset` on."""
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        file.seek(offset)
-        data = file.read()
-        return data[: data.rfind(b"\n") + 1]
-    return b""
 
 
 def read_log(path: str, start: int, most: int = -1) -> tuple[int, bytes, float]:

@@ -87,7 +87,7 @@ class Relay:
             self._shown, self._shown_at = taken, now
 
     def _send_batch(self) -> None:
-        lines = glimpse.whole_lines(f"{self._out}/{evidence.JOURNAL}", self._offset)
+        lines = evidence.whole_lines(f"{self._out}/{evidence.JOURNAL}", self._offset)
         batch = _Batch(self._offset, lines, [json.loads(raw)["row_id"] for raw in evidence.result_lines(lines)])
         if not lines or self._finished + len(batch.row_ids) == self._rows:
             return

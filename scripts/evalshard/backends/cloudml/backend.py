@@ -234,9 +234,7 @@ class CloudMLBackend(base.Backend):
     def _last_beat(self, job: Job) -> str | None:
         """Return the last heartbeat line. A pod prints one as it starts, so a log without any was not really read."""
         with contextlib.suppress(Unreachable):
-            for line in reversed(self._pod_log(job, BEAT_LINES).splitlines()):
-                if evidence.ALIVE in line:
-                    return line
+            return evidence.last_beat_line(self._pod_log(job, BEAT_LINES)) or None
         return None
 
     def stalled(self, job: Job) -> Collection[str]:

@@ -91,7 +91,6 @@ class SlurmJob:
 
     # 12, or 12_3 in an array; sacct gives elements that never started as one, 12_[4-9].
     job_id: str
-    raw_id: str = ""
     name: str = ""
     # As printed, such as "CANCELLED by 123".
     state: str
@@ -111,7 +110,6 @@ class SlurmJob:
     restarts: int = 0
     partition: str = ""
     nodes: str = ""
-    user: str = ""
     cluster: str = ""
     # SLURM preempted it. It may still have exited by itself within the grace time.
     preempted: bool = False
@@ -245,7 +243,6 @@ def _job(fields: Mapping[str, str]) -> SlurmJob:
     phase = meaning(fields["state"])[0]
     return SlurmJob(
         job_id=fields["job_id"],
-        raw_id=fields["raw_id"],
         name=fields["name"],
         state=fields["state"],
         reason=text("reason"),
@@ -264,7 +261,6 @@ def _job(fields: Mapping[str, str]) -> SlurmJob:
         restarts=number("restarts") or 0,
         partition=text("partition"),
         nodes=text("nodes"),
-        user=text("user"),
         cluster=text("cluster"),
         preempted=bool(number("preempted")),
     )

@@ -149,10 +149,11 @@ def array_script(pool: SlurmSettings, jobs: Sequence[Job], argv: Sequence[str], 
     for number, job in zip(numbers, jobs, strict=True):
         lines.append(f"{number}) script={shlex.quote(str(job.rendered_path))} ;;")
     lines += ["esac", _await('"$script"', pool), 'exec /bin/bash "$script"\n']
-    return _header([*argv, f"--array={_ranges(numbers)}"]) + "\n".join(lines)
+    return _header([*argv, f"--array={index_ranges(numbers)}"]) + "\n".join(lines)
 
 
-def _ranges(numbers: Sequence[int]) -> str:
+def index_ranges(numbers: Sequence[int]) -> str:
+    """Ascending indices of an array as SLURM writes them, such as 0-3,7."""
     present = set(numbers)
     firsts = [number for number in numbers if number - 1 not in present]
     lasts = [number for number in numbers if number + 1 not in present]

@@ -20,6 +20,10 @@ class Link(NamedTuple):
 Source = Path | bytes | Link
 
 
+def source_of(path: Path | os.DirEntry[str]) -> Source:
+    return Link(os.readlink(path)) if path.is_symlink() else Path(path)
+
+
 def source_digest(source: Source) -> str:
     if isinstance(source, Link):
         return evidence.LINK + evidence.printable(source.target)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from evalshard.backends.transport.bundles import Link, Source
+from evalshard.backends.transport.bundles import Link, Source, source_of
 from evalshard.model.layout import Layout
 from evalshard.model.plan import Plan
 from evalshard.model.snapshot import Listing
@@ -34,7 +34,7 @@ def project_files(layout: Layout, plan: Plan, skip: set[str]) -> tuple[dict[str,
     listing, frozen = files.read(layout.code_listing, Listing), bool(plan.code.snapshot_sha256)
     folder = layout.snapshot.absolute() if frozen else top_of(Path(plan.code.workdir), listing.subfolder)
     if not listing.in_git:
-        return {name: _source(folder / name) for name in _outside_git(folder, skip)}, {}
+        return {name: source_of(folder / name) for name in _outside_git(folder, skip)}, {}
     # Leave out the manifest and the profiles, so that another run of the same code reuses the staged copy.
     config = {
         name: digest
@@ -47,7 +47,7 @@ def project_files(layout: Layout, plan: Plan, skip: set[str]) -> tuple[dict[str,
     # A snapshot of format 1 may hold key files.
     digests = {name: digest for name, digest in placed.items() if not (_within(name, skip) or holds_keys(name))}
     if not frozen:
-        return {name: _source(folder / name) for name in digests if os.path.lexists(folder / name)}, {}
+        return {name: source_of(folder / name) for name in digests if os.path.lexists(folder / name)}, {}
     members: dict[str, Source] = {
         name: Link(digest.removeprefix(evidence.LINK)) if digest.startswith(evidence.LINK) else folder / name
         for name, digest in digests.items()
@@ -66,10 +66,6 @@ def changed_since_listed(layout: Layout, plan: Plan, members: Mapping[str, Sourc
         for name, path in sent.items()
         if isinstance(path, Path) and evidence.file_sha256(path) != listing.code[name]
     )
-
-
-def _source(path: Path) -> Source:
-    return Link(os.readlink(path)) if path.is_symlink() else path
 
 
 def _within(name: str, paths: set[str]) -> bool:

@@ -12,7 +12,7 @@ from msgspec import Struct, UnsetType, to_builtins
 from msgspec.structs import replace
 
 from evalshard.backends.base import Context, worker_zip
-from evalshard.backends.transport.bundles import Bundle, Link, Source
+from evalshard.backends.transport.bundles import Bundle, Link, Source, source_of
 from evalshard.backends.transport.code import changed_since_listed, project_files
 from evalshard.manifest.rows import Row
 from evalshard.model import assets
@@ -223,7 +223,7 @@ class Stager:
         if key not in self._outputs:
             recorded = files.read(folder / evidence.RESULT, RowResult).artifacts
             members: dict[str, Source] = {
-                os.path.relpath(entry.path, folder): Link(os.readlink(entry)) if entry.is_symlink() else Path(entry)
+                os.path.relpath(entry.path, folder): source_of(entry)
                 for name, entry in evidence.entries(str(folder)).items()
                 if recorded.get(name, evidence.UNREADABLE) != evidence.UNREADABLE
             }
@@ -235,7 +235,7 @@ class Stager:
         folder = self.layout.state_dirs / row_id
         entries = evidence.entries(str(folder)).values() if folder.is_dir() else ()
         members: dict[str, Source] = {
-            os.path.relpath(entry.path, folder): Link(os.readlink(entry)) if entry.is_symlink() else Path(entry)
+            os.path.relpath(entry.path, folder): source_of(entry)
             for entry in entries
             if entry.is_symlink() or entry.is_file()
         }

@@ -1,9 +1,8 @@
 """JUnit XML. Only the test cases count, since the totals in the headers can disagree with them."""
 
-import math
 from collections import Counter
 
-from evalshard.scores.model import FileScores, ResultFile, Score, numbered
+from evalshard.scores.model import FileScores, ResultFile, Score, error_of_share, numbered
 
 # By precedence: a case that was skipped and whose teardown broke is an error.
 _ENDINGS = {"failure": "failed", "error": "errors", "skipped": "skipped"}
@@ -35,7 +34,7 @@ def read(source: ResultFile) -> FileScores | None:
         task="",
         metric="pass_rate",
         value=rate,
-        stderr=math.sqrt(rate * (1 - rate) / (n - 1)) if n > 1 else None,
+        stderr=error_of_share(counts["passed"], n),
         n=n,
         planned=len(cases),
         merge="weighted",

@@ -1,8 +1,6 @@
 """SWE-bench: the run report, <model>.<run ID>.json."""
 
-import math
-
-from evalshard.scores.model import FileScores, ResultFile, Score
+from evalshard.scores.model import FileScores, ResultFile, Score, error_of_share
 
 RATE = "resolved_rate"
 # The ways in which an instance is not resolved.
@@ -26,7 +24,7 @@ def read(source: ResultFile) -> FileScores | None:
         task="",
         metric=RATE,
         value=resolved / n,
-        stderr=_error_of_share(resolved, n),
+        stderr=error_of_share(resolved, n),
         n=n,
         planned=total,
         is_part=n < total,
@@ -39,12 +37,8 @@ def read(source: ResultFile) -> FileScores | None:
     scores = [rate]
     for key in filter(report.__contains__, FAILURES):
         failures = int(report[key])
-        error = _error_of_share(failures, n)
+        error = error_of_share(failures, n)
         scores.append(
             Score(task="", metric=key, value=float(failures), stderr=error and error * n, merge="sum", better="lower")
         )
     return FileScores(scores=scores)
-
-
-def _error_of_share(part: int, n: int) -> float | None:
-    return math.sqrt(part / n * (1 - part / n) / (n - 1)) if n > 1 else None
