@@ -63,7 +63,7 @@ def gpu_hours(limit):
 def test_no_more_jobs_are_sent_than_were_approved(monkeypatch):
     pool, row = parse_pool("p", {"backend": "slurm"}, "the site"), Row(id="0", argv=())
     plan = SimpleNamespace(
-        secrets=(), purpose="result", manifest_kind="native", shards=[Shard(shard_id="s", pool="p", row_ids=("0",))]
+        secrets=(), purpose="result", is_native=True, shards=[Shard(shard_id="s", pool="p", row_ids=("0",))]
     )
     approved = limits.needed(plan, {"0": row}, Site(pools={"p": pool}))
     cluster = Cluster(monkeypatch, [[str(each)] for each in range(70)], approved)
