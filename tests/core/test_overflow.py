@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from evalshard.gates import limits
 from evalshard.lifecycle.lifecycle import Lifecycle
 from evalshard.lifecycle.settings import LifecycleSettings
+from evalshard.model.receipts import RowsCancelled
 from evalshard.placement.site import load_site
 from evalshard.support.errors import UserError
 from faults.test_lifecycle_machine import MovingMachine, only, two_pools
@@ -83,3 +84,23 @@ def test_a_queued_job_whose_first_row_was_removed_stays_where_it_is():
     machine.run.shard_of[attempt.row_ids[0]] = shard_id
     attempt.superseded.clear()
     machine.teardown()
+
+
+def test_a_row_that_is_cancelled_on_its_way_to_another_pool_still_lets_its_shard_finish():
+    machine = MovingMachine(only(3))
+    machine.fill({"far"})
+    machine.tick(1)
+    far, near = (machine.lifecycle.dispatchers[name] for name in ("far", "near"))
+    (backlog,) = far._backlogs.values()
+    row_ids = backlog.take()
+    machine.run.ledger.append(RowsCancelled(row_ids=tuple(row_ids)))
+    # Each pool looks at the cancellation while the row belongs to the other.
+    near.step()
+    far.shared.whereabouts.assign(row_ids, "near")
+    far.shared.whereabouts.deliver(backlog.shard, row_ids)
+    machine.fill(set())
+    for _ in range(10):
+        for pool in ("far", "near"):
+            machine.work_on(pool, steps=30, seconds=10)
+    assert row_ids and machine.run.layout.marker(backlog.shard.shard_id).exists()
+    machine.folder.cleanup()

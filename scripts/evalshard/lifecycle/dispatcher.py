@@ -270,10 +270,13 @@ class Dispatcher:
         self._queue(backlog)
 
     def _without_unready(self, shard: Shard, row_ids: Sequence[str]) -> list[str]:
-        unsent = self._own(shard, list(filter(self.run.history.is_unsent, row_ids)))
-        if self.shared.readiness.block_unready(shard, unsent):
-            self.shared.releaser.finish(shard, unsent, {})
-            return list(filter(self.run.history.is_unsent, unsent))
+        history = self.run.history
+        # A row may have been skipped or cancelled on its way here, after this pool had dealt with its own such rows.
+        own = self._own(shard, [each for each in row_ids if history.is_unsent(each) or history.outcome(each)])
+        unsent = list(filter(history.is_unsent, own))
+        if self.shared.readiness.block_unready(shard, unsent) or len(unsent) < len(own):
+            self.shared.releaser.finish(shard, own, {})
+            return list(filter(history.is_unsent, unsent))
         return unsent
 
     def _own(self, shard: Shard, row_ids: Sequence[str]) -> list[str]:
