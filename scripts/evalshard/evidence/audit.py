@@ -186,10 +186,10 @@ def _published_problems(
         yield from faults
         return
     # Compare with the stored lines rather than encoding them again, since a later release may encode differently.
-    root = str(run.layout.root)
+    root, decoded = str(run.layout.root), {each.raw: each.result for each in results.values()}
 
     def compare(raw: bytes) -> list[Problem]:
-        result = decode_result(raw)
+        result = decoded.get(raw) or decode_result(raw)
         if not (verified := results.get(result.row_id)):
             return []
         expected = expected_files(result, raw)

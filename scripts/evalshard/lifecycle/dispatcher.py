@@ -5,9 +5,10 @@ import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -85,6 +86,8 @@ class Dispatcher:
         self._paused: list[tuple[float, str]] = []
         # Backlogs that were admitted, but must wait for the run's allowance or for another run's GPUs.
         self._parked: list[Backlog] = []
+        # Work on closed jobs that waits until the next ones have been sent.
+        self._after_launch: deque[Callable[[], None]] = deque()
         self._said_gpus_busy = False
         # How many of the history's cancellations have been dealt with.
         self._cancellations = 0
@@ -146,8 +149,10 @@ class Dispatcher:
             self._launch()
             self._spread()
             self._exchange_rows(arrived)
-            if self.inbox:
-                return 0
+        while self._after_launch:
+            self._after_launch.popleft()()
+        if self.inbox and not self.shared.halting.is_set():
+            return 0
         is_waiting = self._paused or self._parked or self.routes.busy or self.shared.admission.is_waiting(self.name)
         may_open = self._guests and not self._overflow.intake.is_open
         return (
@@ -247,7 +252,12 @@ class Dispatcher:
         for row_id, pause_s in pauses.items():
             heapq.heappush(self._paused, (now + pause_s, row_id))
         shared.releaser.release_again([each for each in attempt.row_ids if each not in pauses])
-        shared.releaser.finish(shard, attempt.row_ids, results)
+        finish = partial(shared.releaser.finish, shard, attempt.row_ids, results)
+        # Linking many rows takes a while, so the next job goes first, unless a consumer should get its place.
+        if run.consumers.keys().isdisjoint(attempt.row_ids):
+            self._after_launch.append(finish)
+        else:
+            finish()
 
     def _resume_waiting(self) -> None:
         """Take up what has waited for a route probe, for a retry's pause, or for something to be freed."""

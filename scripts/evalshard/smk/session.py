@@ -27,6 +27,7 @@ from evalshard.smk.internals import command_parser, declared_rules, given_option
 from evalshard.state.run import Run
 from evalshard.support import documents
 from evalshard.support.errors import UserError, exit_on_user_error, plain, say
+from evalshard.support.memory import leave_to_exit
 
 DEFAULT_CONFIG = "config/config.yaml"
 
@@ -196,7 +197,9 @@ class Session:
     def give_verdict(self, log: str) -> None:
         try:
             with exit_on_user_error():
-                verdict = (self.driver.conclude() if self.driver else conclude(self.run)).collection.verdict
+                collected = self.driver.conclude() if self.driver else conclude(self.run)
+            verdict = collected.collection.verdict
+            leave_to_exit(self, collected)
         except SystemExit:
             verdict = "incomplete"
         Path(log).write_text(f"{self.layout.root}: {verdict}\n")
