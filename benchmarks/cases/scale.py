@@ -75,7 +75,7 @@ def large_files(bench: Bench, folder: Path) -> None:
     }
     for name, seconds in times.items():
         bench.note("1 GB of artifacts", name, f"{seconds:.2f} s")
-    loud = {"id": "loud", "shell": "base64 weights.bin | head -c 1G; grep VmHWM /proc/$PPID/status >&2"}
+    loud = {"id": "loud", "shell": "head -c 768M weights.bin | base64; grep VmHWM /proc/$PPID/status >&2"}
     (folder / "loud.yaml").write_text(yaml.dump({"rows": [loud]}))
     seconds = snakemake(folder, "--config", "manifest=loud.yaml", env=KEYS)
     peak_kb = int((folder / "runs/loud/rows/loud/stderr.log").read_text().split()[-2])
