@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from evalshard.manifest import graph
+from evalshard.manifest import graph, template
 from evalshard.manifest_kinds import kind_named, read_manifest
 from evalshard.support.errors import UserError
 from evalshard.worker import slots
@@ -103,6 +104,19 @@ SCRIPTS = [
     'printf %s "$(printf %s. X)" | head -c -1',
     "head -c -2 <<END\nX.\nEND",
 ]
+
+
+@settings(max_examples=500)
+@example("""a'b c'"d 'e'"f '' '\\' "'" """)
+@given(st.text(st.sampled_from("aé \t'\""), max_size=12))
+def test_a_command_is_split_as_shlex_does(command):
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        with pytest.raises(template.BadTemplate, match="close the quote"):
+            template.split(command)
+    else:
+        assert template.split(command) == words
 
 
 @settings(max_examples=25)

@@ -165,6 +165,8 @@ def _in_sheet(data: bytes, path: Path) -> Iterator[dict[str, str]]:
 
 
 def placeholders(axes: Sequence[Axis]) -> Names:
+    if not axes:
+        return Names(["row_id"])
     names = Names([*(axis.name for axis in axes), "row_id"])
     for axis in axes:
         if clash := set(names).intersection(axis.field_names):

@@ -9,6 +9,7 @@ from evalshard.manifest.shell import BASH, SHELLS
 from evalshard.manifest.template import BadTemplate, Template, refuse_folded, split
 
 _BASH = [Template(word, ()) for word in BASH]
+_ASSIGNMENT = re.compile(r"\w+=")
 
 
 def argv(entry: Entry | ServiceEntry, names: list[str], at_launch: Sequence[str]) -> list[Template]:
@@ -22,7 +23,7 @@ def argv(entry: Entry | ServiceEntry, names: list[str], at_launch: Sequence[str]
     )
     if not words:
         raise BadTemplate("`command` is empty")
-    if re.match(r"\w+=", words[0]):
+    if _ASSIGNMENT.match(words[0]):
         raise BadTemplate(
             "no shell sees `command`, so it cannot begin with NAME=value; use the `env` key, or put `env` before that"
         )

@@ -1,7 +1,6 @@
 """Expands the entries of a manifest to rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple, cast
@@ -92,9 +91,7 @@ def expand(sources: Sequence[Source], context: Context) -> list[Row]:
 
 def _name(source: Source, context: Context) -> Iterator[_Named]:
     pattern, seen, row_id = source.typed.entry.id, context.row_ids, None
-    names = copy(source.names)
-    names.remove("row_id")
-    template = Template(pattern.strip(), names)
+    template = Template(pattern.strip(), source.names.without("row_id"))
     for own, values in axes.combinations(source.axes, source.excluded):
         try:
             row_id = folder_name(template.fill(values))
@@ -299,9 +296,10 @@ class _EntryTemplates:
                 # These checks depend on the GPUs and the nodes.
                 self._env_texts(entry)
                 services.check_uses(entry, self._context.services)
-            resources = None if entry.resources.first == SMALLEST else entry.resources.first
+            first = entry.resources.first
             if "gpu" in entry.needs and not entry.resources.gpus:
-                resources = replace(entry.resources.first, gpus=1)
+                first = replace(first, gpus=1)
+            resources = None if first == SMALLEST else first
             self._numbers[filled] = _Numbers(entry, resources, entry.resources.memory_steps[1:])
         return self._numbers[filled]
 

@@ -26,7 +26,11 @@ _OPERATOR = re.compile(r"\|\|?|>>?|&&|(?<!\S)[<&](?!\S)|;(?!\S)")
 _EXPANSION = re.compile(r"\$[A-Za-z_]\w*|\$\(|(?<!\S)#")
 _TILDE = re.compile(rf"({_QUOTED.pattern})|(?<!\S)(?<!\\ )~(?=/)", re.DOTALL)
 _LOOKALIKE = re.compile("[\u00a0\u202f\u3000\u2018\u2019\u201c\u201d]")
-_WORD = re.compile(r"[^ \t\r\n]+")
+_SHELL_SIGN = re.compile(r"[|<>&;$#]")
+# A command whose quotes are all closed, and in which no backslash escapes anything.
+_WITHOUT_ESCAPES = re.compile(r"""[^'"\\]*(?:(?:'[^']*'|"[^"\\]*")[^'"\\]*)*""")
+_WORD = re.compile(r"""(?:[^ \t\r\n'"]+|'[^']*'|"[^"]*")+""")
+_PIECE = re.compile(r""""[^"]*"|'[^']*'|[^'"]+""")
 _SHELL_SYNTAX = re.compile(r"""\\.|\$\(|<<<|<<-?[ \t]*(['"\\]?)(\w+)['"]?|(?<![^\s;])#|['"()\n]""", re.DOTALL)
 # An open `((`, `[[`, `$[`, `${` or `$'`, or an `eval` or a second shell, up to the end of the text.
 _EVALUATED = re.compile(
@@ -66,6 +70,12 @@ class Names(list[str]):
     # The placeholders whose values come from a file or a file name.
     from_outside: Collection[str] = ()
 
+    def without(self, name: str) -> "Names":
+        rest = Names(self)
+        rest.remove(name)
+        rest.with_fields, rest.from_outside = self.with_fields, self.from_outside
+        return rest
+
 
 class Reference(NamedTuple):
     row: "Template"
@@ -104,18 +114,23 @@ class Template:
         `shell` says that the text is a script. `for_shell` says that it is a word which a command hands to a shell:
         there only values from outside the manifest are quoted, since its own may be meant as code.
         """
-        from_outside = names.from_outside if isinstance(names, Names) else ()
         if "\0" in text:
             raise BadTemplate("a NUL character cannot be passed to a program; remove it")
+        self.names = names
+        # The whole text, if it is the same for every row.
+        self.fixed: str | None = text
+        if "{" not in text:
+            self.parts: list[str | Field | Reference] = [text] if text else []
+            return
+        self.parts = []
         for match in _FORMATTED.finditer(text) if ":" in text else ():
             if match[1] in names or match[1] in _spelt_strictly(at_launch):
                 raise BadTemplate(
                     f"{match[0]}: values cannot be formatted; write {{{match[1]}}}, and its values as wanted"
                 )
-        self.names = names
-        self.parts: list[str | Field | Reference] = []
+        from_outside = names.from_outside if isinstance(names, Names) else ()
         end = 0
-        for match in _TOKEN.finditer(text) if "{" in text else ():
+        for match in _TOKEN.finditer(text):
             self.parts.append(text[end : match.start()])
             end = match.end()
             if (shell or for_shell) and match["name"] in from_outside:
@@ -252,29 +267,38 @@ def _refer(part: Reference, values: Mapping[str, str], row_ids: Collection[str],
 
 def split(command: str) -> list[str]:
     """Split by shell quoting rules, and expand a leading `~/`. Refuse what only a shell would act on."""
-    bare = _QUOTED.sub(".", _CONTINUATION.sub(_joined, command))
-    if pasted := _LOOKALIKE.search(bare):
+    if not command.isascii() and (pasted := _LOOKALIKE.search(_unquoted_text(command))):
         raise BadTemplate(
             f"`command` holds a {unicodedata.name(pasted[0]).lower()}, which neither separates nor quotes words; "
             "type a plain one, or put it in quotes"
         )
     refuse_folded(command)
-    operator = _OPERATOR.search(bare) or _EXPANSION.search(bare)
-    if operator:
+    bare = _unquoted_text(command) if _SHELL_SIGN.search(command) else ""
+    if operator := _OPERATOR.search(bare) or _EXPANSION.search(bare):
         raise BadTemplate(
             f"no shell sees `command`, so `{operator[0]}` would reach the program as text; "
             "use `shell` instead of `command`, or quote it"
         )
     if "~/" in command:
         command = _TILDE.sub(lambda match: match[1] or shlex.quote(home()), _CONTINUATION.sub(_joined, command))
-    if not re.search(r"""['"\\]""", command):
-        return _WORD.findall(command)  # Many times quicker than shlex.
+    if _WITHOUT_ESCAPES.fullmatch(command):
+        # Many times quicker than shlex.
+        return [_without_quotes(word) if "'" in word or '"' in word else word for word in _WORD.findall(command)]
     try:
         return shlex.split(_CONTINUATION.sub(_joined, command))
     except ValueError as error:
         raise BadTemplate(
             f"`command` cannot be split ({str(error).lower()}); close the quote, or give a list"
         ) from None
+
+
+def _unquoted_text(command: str) -> str:
+    """The command with a dot in the place of each part that is quoted or escaped."""
+    return _QUOTED.sub(".", _CONTINUATION.sub(_joined, command))
+
+
+def _without_quotes(word: str) -> str:
+    return "".join([piece[1:-1] if piece[0] in "'\"" else piece for piece in _PIECE.findall(word)])
 
 
 def refuse_folded(text: str) -> None:
