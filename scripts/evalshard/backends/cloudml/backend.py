@@ -48,7 +48,8 @@ class CloudMLBackend(base.Backend):
             else ToolVolume(partial(calls.transfer, self.client), storage.console_url, storage.cluster, storage.volume)
         )
         self.transport = JuiceFSTransport(volume, storage.path)
-        self._stager, self._one_at_a_time = Stager(context, pool.scratch), threading.Lock()
+        self._stager = Stager(context, pool.scratch, folder_per_job=True)
+        self._one_at_a_time = threading.Lock()
         # The legacy worker runs only harness rows, so a route probe on the same pool uses our worker.
         self._is_legacy = bool(pool.legacy and legacy.roboclaws_settings(context.plan).get("entry") == "harness")
         self._evidence = dict(context.plan.preflight.get(context.name, {}))
@@ -79,20 +80,14 @@ class CloudMLBackend(base.Backend):
             return base.Preflight(self._evidence, {row.id: Blocked(str(error)) for row in rows})
         return base.Preflight(self._evidence)
 
-    def _stager_for(self, spec: Spec) -> Stager:
-        self._stager.root = f"{self.pool.scratch.rstrip('/')}/{spec.job_name}"
-        return self._stager
-
     def adapt(self, spec: Spec, row: Row) -> Spec:
-        stager = self._stager_for(spec)
-        if self._is_legacy:
-            return replace(spec, out=f"{stager.root}/out")
-        return stager.adapt(replace(spec, contained=True), f"{stager.root}/out")
+        out = f"{self._stager.root(spec)}/out"
+        return replace(spec, out=out) if self._is_legacy else self._stager.adapt(replace(spec, contained=True), out)
 
     def render(self, job: Job) -> str:
         if self._is_legacy:
             return legacy.document(self.pool, job)
-        return render.with_our_worker(self.pool, job, self._stager_for(job.spec).staged_inputs(job.spec))
+        return render.with_our_worker(self.pool, job, self._stager.staged_inputs(job.spec))
 
     def submit(self, jobs: Sequence[Job]) -> Iterable[tuple[Job, base.Answer]]:
         """Stage in parallel but submit one at a time, so that nothing is sent after a quota refusal or a lost reply."""
@@ -108,7 +103,7 @@ class CloudMLBackend(base.Backend):
 
     def _stage(self, job: Job) -> None:
         with self._one_at_a_time:
-            bundles = [] if self._is_legacy else self._stager_for(job.spec).staged_inputs(job.spec).bundles
+            bundles = [] if self._is_legacy else self._stager.staged_inputs(job.spec).bundles
         self.transport.stage(bundles)
         self.transport.reserve(output_prefix(job.spec))
 

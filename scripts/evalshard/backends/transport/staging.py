@@ -115,9 +115,10 @@ def output_prefix(spec: Spec) -> str:
 
 
 class Stager:
-    def __init__(self, context: Context, root: str) -> None:
-        """`root` is where a job sees its unpacked inputs, each as <root>/<key>/data."""
-        self.layout, self.plan, self.root = context.layout, context.plan, root
+    def __init__(self, context: Context, root: str, *, folder_per_job: bool = False) -> None:
+        """`root` is where jobs see their unpacked inputs. With `folder_per_job`, each has a folder there."""
+        self.layout, self.plan = context.layout, context.plan
+        self._root, self._folder_per_job = root, folder_per_job
         self.image_links = context.image_links
         self._assets: dict[str, Bundle] = {}
         self._outputs: dict[str, Bundle] = {}
@@ -131,12 +132,15 @@ class Stager:
         if revision not in self._of_later_code:
             plan = replace(self.plan, code=self.plan.later_code[revision], later_code={})
             context = dataclasses.replace(self._context, layout=self.layout.of_code(revision), plan=plan)
-            self._of_later_code[revision] = Stager(context, self.root)
-        self._of_later_code[revision].root = self.root  # CloudML gives each job a root of its own.
+            self._of_later_code[revision] = Stager(context, self._root, folder_per_job=self._folder_per_job)
         return self._of_later_code[revision]
 
-    def _path(self, bundle: Bundle) -> str:
-        return f"{self.root}/{bundle.key}/{store.DATA}"
+    def root(self, spec: Spec) -> str:
+        """Where the job sees its unpacked inputs, each as <root>/<key>/data."""
+        return f"{self._root.rstrip('/')}/{spec.job_name}" if self._folder_per_job else self._root
+
+    def _path(self, spec: Spec, bundle: Bundle) -> str:
+        return f"{self.root(spec)}/{bundle.key}/{store.DATA}"
 
     @cached_property
     def worker(self) -> Bundle:
@@ -170,9 +174,8 @@ class Stager:
             members[f"{subfolder}/.keep"] = b""  # Rows start in this folder, and a bundle has no empty ones.
         return Bundle.of("code", members, known)
 
-    @property
-    def _cwd(self) -> str:
-        return str(PurePosixPath(self._path(self.code), self.plan.code.subfolder))
+    def _cwd(self, spec: Spec) -> str:
+        return str(PurePosixPath(self._path(spec, self.code), self.plan.code.subfolder))
 
     @cached_property
     def _changed_code(self) -> tuple[str, ...]:
@@ -252,28 +255,30 @@ class Stager:
             producer = _producer(slot)
             parts = Path(path).relative_to(self.layout.root.absolute()).parts
             name = Path(*parts[parts.index(self.layout.rows.name) + 2 :])
-            inputs[slot] = os.path.normpath(f"{self._path(self.output(producer))}/{name}")
+            inputs[slot] = os.path.normpath(f"{self._path(spec, self.output(producer))}/{name}")
         spec = replace(
             spec,
             state_dirs={row_id: f"{out}/{state_dir.FOLDER}/{row_id}" for row_id in spec.state_dirs},
-            staged_state={each: self._path(left) for each in spec.state_dirs if (left := self.state(each)).members},
+            staged_state={
+                each: self._path(spec, left) for each in spec.state_dirs if (left := self.state(each)).members
+            },
         )
         if not isinstance(spec.code, UnsetType):
-            code = replace(spec.code, frozen=self._path(self.code), listing="", changed=self._changed_code)
+            code = replace(spec.code, frozen=self._path(spec, self.code), listing="", changed=self._changed_code)
             spec = replace(spec, code=code)
         rows = tuple(replace(row, views=self._views(spec, row)) if row.views else row for row in spec.rows)
-        return replace(spec, cwd=self._cwd, out=out, inputs=inputs, rows=rows)
+        return replace(spec, cwd=self._cwd(spec), out=out, inputs=inputs, rows=rows)
 
     def _views(self, spec: Spec, row: SpecRow) -> dict[str, str]:
         """A view is made of hard links, so it lies beside the staged copies."""
-        home = f"{self.root}/views/{spec.job_name}/{row.id}"
-        return {self._path(self.output(each)): f"{home}/{each}" for each in map(os.path.basename, row.views)}
+        home = f"{self.root(spec)}/views/{spec.job_name}/{row.id}"
+        return {self._path(spec, self.output(each)): f"{home}/{each}" for each in map(os.path.basename, row.views)}
 
     def staged_inputs(self, spec: Spec) -> StagedInputs:
         """Return the bundles that an adapted spec needs. Raises `UserError` if the code has changed since `adapt`."""
         if (other := self._for(spec)) is not self:
             return other.staged_inputs(spec)
-        if spec.cwd != self._cwd:
+        if spec.cwd != self._cwd(spec):
             raise UserError(
                 "the code, which is not frozen, changed before the job was sent; run the same command again"
             )
@@ -293,7 +298,7 @@ class Stager:
                 mounts[path] = f"{self.asset(name).key}/{store.DATA}"
         unique = {bundle.key: bundle for bundle in inputs}
         config = Bundle.of("config", {store.SPEC: files.encode(spec) + b"\n", store.KEYS: files.encode(list(unique))})
-        return StagedInputs(self.root, self.worker, config, list(unique.values()), mounts)
+        return StagedInputs(self.root(spec), self.worker, config, list(unique.values()), mounts)
 
 
 def _producer(slot: str) -> str:
