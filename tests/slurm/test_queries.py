@@ -65,13 +65,13 @@ def test_any_job_name_survives_a_banner(names, banner):
 def test_fields_are_converted(stand_in):
     ended = {"state": "FAILED", "exit": "768", "end": "1700000000", "stdout": "%A_%2a%%.%j", "work_dir": "/w"}
     stand_in.queue(
-        {"job_id": "7_3", "raw_id": "9", "elapsed": "1-02:03:04", "limit": "UNLIMITED", **ended},
+        {"job_id": "7_3", "raw_id": "9", "elapsed": "1-02:03:04", **ended},
         {"job_id": "8", "state": "FAILED", "exit": "9"},
         {"job_id": "10", "state": "RUNNING", "end": "1700000000", "preempted": "N/A"},
         {"job_id": "11", "state": "FAILED", "preempted": "1700000000"},
     )
     first, killed, running, graceful = Cluster().queue()
-    assert (first.elapsed_s, first.limit_s, first.exit_code, first.ended_at) == (93784, None, 3, 1700000000)
+    assert (first.elapsed_s, first.exit_code, first.ended_at) == (93784, 3, 1700000000)
     assert first.stdout == "/w/7_03%.9"
     assert (killed.exit_code, running.ended_at, graceful.status.cause) == (137, None, "preemption")
 

@@ -54,7 +54,6 @@ _FIELDS = {
     "state": ("State", "State"),
     "reason": ("Reason", "Reason"),
     "elapsed": ("TimeUsed", "Elapsed"),
-    "limit": ("TimeLimit", "Timelimit"),
     "stdout": ("STDOUT", ""),
     "stderr": ("STDERR", ""),
     "work_dir": ("WorkDir", "WorkDir"),
@@ -96,7 +95,6 @@ class SlurmJob:
     state: str
     reason: str = ""
     elapsed_s: int | None = None
-    limit_s: int | None = None
     stdout: str = ""
     stderr: str = ""
     work_dir: str = ""
@@ -247,7 +245,6 @@ def _job(fields: Mapping[str, str]) -> SlurmJob:
         state=fields["state"],
         reason=text("reason"),
         elapsed_s=seconds(fields["elapsed"]),
-        limit_s=seconds(fields["limit"]),
         stdout=_log_path(text("stdout"), fields),
         stderr=_log_path(text("stderr"), fields),
         work_dir=text("work_dir"),
