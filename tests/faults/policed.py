@@ -126,7 +126,8 @@ def verify(project, expected, workers_killed, services_killed=False, redone=()):
     assert workers_killed or services_killed or not discarded
     assert not servers(project), "a server outlived its job"
     assert not project.files_holding(SECRET)
-    assert project.cli("check", project.root).returncode == (collection["verdict"] != "passed")
+    exit_code = {"passed": 0, "failed": 1, "incomplete": 2}[collection["verdict"]]
+    assert project.cli("check", project.root).returncode == exit_code
 
 
 class Ledger:
