@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from evalshard.backends.base import Blocked
 from evalshard.evidence.verify import VerifiedResult
 from evalshard.lifecycle import cancelling, retries
 from evalshard.lifecycle.admission import Admission, Ticket
 from evalshard.lifecycle.backlog import Backlog
+from evalshard.lifecycle.gpu_picker import GpuPicker
+from evalshard.lifecycle.guests import Guests
 from evalshard.lifecycle.holding import Holding
 from evalshard.lifecycle.inputs import InputGuard
 from evalshard.lifecycle.overflow import Intake, Overflow, Whereabouts
@@ -88,13 +91,19 @@ class Dispatcher:
         self._parked: list[Backlog] = []
         # Work on closed jobs that waits until the next ones have been sent.
         self._after_launch: deque[Callable[[], None]] = deque()
-        self._said_gpus_busy = False
+        self._gpus = GpuPicker(name, self.submitter, shared.admission, shared.settings.tell)
         # How many of the history's cancellations have been dealt with.
         self._cancellations = 0
         self._shards: list[Shard] = []
         self._service_shards = 0
-        # The other pools' shards that may overflow to this one.
-        self._guests: set[str] = set()
+        self._guests = Guests(
+            pool_name=name,
+            run=self.run,
+            whereabouts=shared.whereabouts,
+            readiness=shared.readiness,
+            obstacle=self._obstacle,
+            tell=shared.settings.tell,
+        )
         self._note_shards(shards)
         self._exchanges_rows = any(pool.overflow for pool in shared.settings.site.pools.values())
         self._overflow = Overflow(
@@ -105,13 +114,13 @@ class Dispatcher:
             whereabouts=shared.whereabouts,
             tracker=self.tracker,
             backlogs=self._backlogs,
-            intake=Intake(self._accepts),
+            intake=Intake(self._guests.accepts),
             is_wanted=shared.releaser.is_wanted,
             on_taken_back=self._note_taken_back,
         )
 
     def adopt(self, attempt: Attempt) -> None:
-        if attempt.shard_id in self._guests:
+        if attempt.shard_id in self._guests.shard_ids:
             self.shared.whereabouts.assign(attempt.current_row_ids, self.name)
         backlog = self._backlog(self.run.shards[attempt.shard_id])
         claims, size = self._claims(backlog, attempt.lanes), backlog.job_size(attempt.lanes)
@@ -130,7 +139,7 @@ class Dispatcher:
         # A new list, since the pool's thread may be going through the old one.
         self._shards = [*self._shards, *shards]
         self._service_shards += sum(bool(run.representative_row(each).started_services) for each in shards)
-        self._guests |= {each.shard_id for each in shards if each.pool != self.name and run.open_rows(each.shard_id)}
+        self._guests.expect(shards)
 
     def step(self) -> float:
         """Do the work that is due, and return how many seconds to wait before the next step."""
@@ -154,7 +163,7 @@ class Dispatcher:
         if self.inbox and not self.shared.halting.is_set():
             return 0
         is_waiting = self._paused or self._parked or self.routes.busy or self.shared.admission.is_waiting(self.name)
-        may_open = self._guests and not self._overflow.intake.is_open
+        may_open = self._guests.shard_ids and not self._overflow.intake.is_open
         return (
             LOOK_S + LOOK_PER_JOB_S * len(self.tracker.jobs)
             if self.tracker.jobs or is_waiting or may_open
@@ -191,7 +200,7 @@ class Dispatcher:
 
     def _exchange_rows(self, arrived: Sequence[str]) -> None:
         """Hand waiting rows to other pools, and tell those whether this one would take theirs."""
-        if self._guests and not self.submitter.is_ready:
+        if self._guests.shard_ids and not self.submitter.is_ready:
             self.submitter.can_submit(self._shards)
         can_submit = self.submitter.is_ready and not self.routes.busy
         self._overflow.step(is_held_up=not can_submit)
@@ -201,21 +210,9 @@ class Dispatcher:
                 self.tracker.trouble = ""
             self._overflow.announce(arrived, can_submit=can_submit)
 
-    def _accepts(self, shard: Shard) -> bool:
-        """Whether rows of the shard could run here, as far as is known. Safe to call from any thread."""
+    def _obstacle(self, shard: Shard) -> Blocked | None:
         row = self.run.representative_row(shard)
-        if shard.shard_id not in self._guests and self.run.shards[shard.shard_id].pool != self.name:
-            return False
-        if self.submitter.obstacle(row) or self.routes.obstacle(row):
-            return False
-        return self.shared.readiness.allows_pool(replace(shard, pool=self.name))
-
-    def _send_home(self, shard: Shard, row_ids: Sequence[str], reason: str) -> None:
-        """Give rows that cannot run here back to their own pool, and take no more of their shard."""
-        if shard.shard_id in self._guests:
-            self._guests.discard(shard.shard_id)
-            self.shared.settings.tell(f"pool {self.name}: {reason}; shard {shard.shard_id} stays on pool {shard.pool}")
-        self.shared.whereabouts.assign(row_ids, shard.pool)
+        return self.submitter.obstacle(row) or self.routes.obstacle(row)
 
     def _backlog(self, shard: Shard) -> Backlog:
         if shard.shard_id not in self._backlogs:
@@ -245,7 +242,7 @@ class Dispatcher:
         if self._exchanges_rows:
             self._overflow.note_closed(tracked)
         if tracked.turned_away:
-            self._send_home(shard, attempt.current_row_ids, tracked.turned_away)
+            self._guests.send_home(shard, attempt.current_row_ids, tracked.turned_away)
         shared.holding.note(results)
         shared.admission.release(self._tickets.pop(attempt))
         pauses = retries.pauses_s(run, attempt)
@@ -282,27 +279,12 @@ class Dispatcher:
     def _without_unready(self, shard: Shard, row_ids: Sequence[str]) -> list[str]:
         history = self.run.history
         # A row may have been skipped or cancelled on its way here, after this pool had dealt with its own such rows.
-        own = self._own(shard, [each for each in row_ids if history.is_unsent(each) or history.outcome(each)])
+        own = self._guests.keep(shard, [each for each in row_ids if history.is_unsent(each) or history.outcome(each)])
         unsent = list(filter(history.is_unsent, own))
         if self.shared.readiness.block_unready(shard, unsent) or len(unsent) < len(own):
             self.shared.releaser.finish(shard, own, {})
             return list(filter(history.is_unsent, unsent))
         return unsent
-
-    def _own(self, shard: Shard, row_ids: Sequence[str]) -> list[str]:
-        """Those of the rows that this pool is to send. The others are passed on."""
-        planned, whereabouts = self.run.shards[shard.shard_id], self.shared.whereabouts
-        by_pool = dict(whereabouts.by_pool(planned, row_ids))
-        if planned.pool != self.name and self.name in by_pool and not self._accepts(shard):
-            row = self.run.representative_row(shard)
-            obstacle = self.submitter.obstacle(row) or self.routes.obstacle(row)
-            reason = self.run.masked(obstacle.reason) if obstacle else "it cannot take these rows"
-            self._send_home(planned, by_pool[self.name], reason)
-            whereabouts.deliver(planned, by_pool.pop(self.name))
-        own = list(by_pool.pop(self.name, ()))
-        for others in by_pool.values():
-            whereabouts.deliver(planned, others)
-        return own
 
     def _queue(self, backlog: Backlog) -> None:
         if backlog and not backlog.is_queued:
@@ -345,7 +327,7 @@ class Dispatcher:
         lanes = min(backlog.lanes, len(row_ids))
         if 0 < lanes < backlog.lanes:
             admission.shrink(ticket, self._claims(backlog, lanes))
-        if (taken and not covered) or (row_ids and not self._assign_gpus(ticket, backlog, lanes)):
+        if (taken and not covered) or (row_ids and not self._gpus.assign(ticket, backlog.job_size(lanes))):
             backlog.put_back(filter(self.run.history.is_unsent, taken), jobs=1)
             self._parked.append(backlog)
             admission.release(ticket, wake=False)
@@ -365,32 +347,13 @@ class Dispatcher:
 
     def _take_rows(self, backlog: Backlog) -> list[str]:
         """The rows of the shard's next job. If the pool has turned such rows away, all are blocked instead."""
-        run, shard, row = self.run, backlog.shard, self.run.representative_row(backlog.shard)
-        if obstacle := self.submitter.obstacle(row) or self.routes.obstacle(row):
-            if row_ids := self._own(shard, list(filter(run.history.is_unsent, backlog.take_all()))):
+        run, shard = self.run, backlog.shard
+        if obstacle := self._obstacle(shard):
+            if row_ids := self._guests.keep(shard, list(filter(run.history.is_unsent, backlog.take_all()))):
                 record_unsent(run, shard.shard_id, [blocked(run, row_ids, obstacle)])
                 self.shared.releaser.finish(shard, row_ids, {})
             return []
         return backlog.take()
-
-    def _assign_gpus(self, ticket: Ticket, backlog: Backlog, lanes: int) -> bool:
-        """Reserve the job's GPUs, if the pool hands any out. Returns False while none has room for it."""
-        size = backlog.job_size(lanes)
-        if not size.gpus or not (devices := self.pool.devices()):
-            return True
-        share = Fraction(1, size.rows_per_gpu)
-
-        def choose(used: Mapping[str, Fraction]) -> tuple[str, ...]:
-            full = [device for device in used if used[device] + share > 1]
-            # Fill the fullest first, which keeps whole GPUs free for the rows that need them.
-            found = self.backend.reserve_gpus(sorted(devices, key=lambda each: -used.get(each, 0)), full, size.gpus)
-            if not found and len(set(devices) - set(used)) >= size.gpus and not self._said_gpus_busy:
-                self._said_gpus_busy = True
-                self.shared.settings.tell(f"pool {self.name}: waiting for GPUs that another run of yours is using")
-            return found
-
-        self.shared.admission.assign(ticket, share, choose)
-        return bool(ticket.devices)
 
     def _spread(self) -> None:
         """Give idle slots the unstarted rows of a long job."""
