@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import subprocess
+import sys
 import tarfile
 import zipfile
 
@@ -278,6 +279,33 @@ def test_the_scan_sees_through_encodings_and_archives(tmp_path, wrap):
     for value, expected in ((SECRET, {"KEY"}), (SECRET[:-3], set())):
         path.write_bytes(wrap(b"x" * 1000 + value.encode() + b"x" * 1000))
         assert searcher.in_file(str(path)) == expected
+
+
+@pytest.mark.parametrize("kind", [scanner.Scanner, leaks.Scanner])
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+@pytest.mark.parametrize("wrap", [bytes, gzip.compress])
+def test_a_zip_file_whose_writer_was_killed_is_searched(tmp_path, kind, method, wrap):
+    searcher, path = kind({"KEY": SECRET}), tmp_path / "file"
+    for value, expected in ((SECRET, {"KEY"}), (SECRET[:-3], set())):
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w", method) as archive:
+            # If stored, this puts the next member's signature across two chunks.
+            archive.writestr("a", bytes(scanner.CHUNK - 33))
+            archive.writestr("b.gz", gzip.compress(b"x" * 1000 + value.encode() + b"x" * 1000))
+            without_directory = buffer.getvalue()
+        for data in (without_directory, without_directory[:-4], without_directory + b"PK\x03\x04\x14"):
+            path.write_bytes(wrap(data))
+            assert searcher.in_file(str(path)) == expected
+
+
+@pytest.mark.parametrize("kind", [scanner.Scanner, leaks.Scanner])
+def test_an_archive_that_cannot_be_unpacked_here_is_not_called_clean(tmp_path, monkeypatch, kind):
+    deflate64 = bytearray(zipped(SECRET.encode() * 100))
+    deflate64[8] = deflate64[deflate64.index(b"PK\x01\x02") + 10] = 9
+    monkeypatch.setitem(sys.modules, kind.streams[scanner.ZSTD], None)
+    for data in (deflate64, scanner.ZSTD + bytes(20)):
+        (tmp_path / "file").write_bytes(data)
+        with pytest.raises(scanner.Unsearchable, match="cannot be read here"):
+            kind({"KEY": SECRET}).in_file(str(tmp_path / "file"))
 
 
 def test_an_archive_past_the_limits_is_not_taken_on_trust(tmp_path, monkeypatch):

@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import re
+import struct
+import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import partial
 from importlib import import_module
@@ -18,6 +21,11 @@ MAX_DEPTH = 8
 MAX_RATIO, UNPACKED_FLOOR = 200, 4 << 30
 MAX_NESTED_ZIP_BYTES = 1 << 30
 ZSTD, _ZIP = b"\x28\xb5\x2f\xfd", b"PK\x03\x04"
+_ZIP_HEADER = struct.Struct("<6xHH16xHH")
+# Stored, Deflate, Deflate64, bzip2, LZMA and Zstandard. With any other, what looks like a header is taken for data.
+_ZIP_METHODS = (0, 8, 9, 12, 14, 93)
+# A flag of a zip file's member. Such a member gives nothing away, so it is not searched.
+_ENCRYPTED = 1
 
 
 class Unsearchable(Exception):
@@ -86,9 +94,7 @@ class Scanner:
                 stream = io.BytesIO(stream.read(MAX_NESTED_ZIP_BYTES + 1))
                 if len(stream.getbuffer()) > MAX_NESTED_ZIP_BYTES:
                     raise TooLarge(f"holds a zip file of over {MAX_NESTED_ZIP_BYTES >> 30} GiB")
-            with import_module(self.zip_module).ZipFile(stream) as archive:
-                # An encrypted member gives nothing away.
-                yield from (partial(archive.open, info) for info in archive.infolist() if not info.flag_bits & 1)
+            yield from _zip_members(import_module(self.zip_module), stream)
         elif module := next((module for magic, module in self.streams.items() if head.startswith(magic)), None):
             yield partial(import_module(module).open, stream)
         else:
@@ -118,6 +124,34 @@ class _Tap(io.RawIOBase):
         self._tail = (self._tail + chunk)[-self._scanner.overlap :]
         buffer[: len(chunk)] = chunk
         return len(chunk)
+
+
+def _zip_members(zipfile: Any, stream: IO[bytes]) -> Iterator[Callable[[], Any]]:
+    try:
+        archive = zipfile.ZipFile(stream)
+    except zipfile.BadZipFile:
+        yield from _members_by_headers(zipfile, stream)
+        return
+    with archive:
+        yield from (partial(archive.open, info) for info in archive.infolist() if not info.flag_bits & _ENCRYPTED)
+
+
+def _members_by_headers(zipfile: Any, stream: IO[bytes]) -> Iterator[Callable[[], Any]]:
+    """The members of a zip file without a directory. That is written last, so a killed writer leaves none."""
+    starts, size, tail = [], stream.seek(0), b""
+    while chunk := stream.read(CHUNK):
+        starts += [size - len(tail) + match.start() for match in re.finditer(_ZIP, tail + chunk)]
+        size, tail = size + len(chunk), chunk[1 - len(_ZIP) :]
+    for index, start in enumerate(starts):
+        stream.seek(start)
+        flags, method, name_bytes, extra_bytes = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
+        if method in _ZIP_METHODS and not flags & _ENCRYPTED:
+            # The header may lack the member's size. Compressed data marks its own end, and stored data does not.
+            end = starts[index + 1] if method == zipfile.ZIP_STORED and index + 1 < len(starts) else size
+            info = zipfile.ZipInfo()
+            info.compress_type, info.file_size = method, sys.maxsize
+            info.compress_size = end - stream.seek(name_bytes + extra_bytes, io.SEEK_CUR)
+            yield partial(zipfile.ZipExtFile, stream, "r", info)
 
 
 def _is_archive(head: bytes) -> bool:
