@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 import yaml
@@ -43,6 +44,7 @@ def run(bench: Bench) -> None:
         time_reports(bench, folder / "runs/evals")
         _watch_one_more_step(bench, folder)
         _print_table(bench, folder, "a cell for each row")
+    checkpoints(bench)
 
 
 def _print_table(bench: Bench, folder: Path, layout: str) -> None:
@@ -58,8 +60,6 @@ def _print_table(bench: Bench, folder: Path, layout: str) -> None:
 
 def _watch_one_more_step(bench: Bench, folder: Path) -> None:
     """Grow the run by a row for each task, give every row its own cell, and time each new result's way to the page."""
-    from playwright.sync_api import sync_playwright
-
     gates = folder.with_name("gates")
     gates.mkdir()
     common = {"inputs": {"ignore": [str(gates)]}}
@@ -75,14 +75,11 @@ def _watch_one_more_step(bench: Bench, folder: Path) -> None:
             if driver.poll() is not None:
                 raise RuntimeError(f"the driver exited {driver.returncode} before its new rows ran")
             time.sleep(0.1)
-        with _started([BIN / "evalshard", "view", "runs/evals"], folder) as viewer, sync_playwright() as playwright:
-            address = re.search(r"http://\S+", viewer.stdout.readline() + viewer.stdout.readline())[0]
-            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-            page.set_default_timeout(120_000)
+        with _viewer(folder) as (process, address, page):
             began = time.perf_counter()
             page.goto(f"{address}#scores.step={STEPS}")
             page.wait_for_selector("#scores tbody td")
-            load_s, process, delays = time.perf_counter() - began, psutil.Process(viewer.pid), []
+            load_s, delays = time.perf_counter() - began, []
             cpu_s = sum(process.cpu_times()[:2])
             for number in range(1, TASKS + 1):
                 # Pauses of different lengths let the results come at any point between two of the page's requests.
@@ -97,9 +94,66 @@ def _watch_one_more_step(bench: Bench, folder: Path) -> None:
             raise RuntimeError(f"the driver exited {driver.returncode}")
     work = f"the viewer on {STEPS * 100:,} rows, each with its own cell"
     bench.note(work, "opening the page", f"{load_s:.2f} s")
-    spread = f"{min(delays):.2f} to {max(delays):.2f}, n={len(delays)}"
-    bench.note(work, "from a row's last step to its score on the page", f"{statistics.median(delays):.2f} s ({spread})")
+    bench.note(work, "from a row's last step to its score on the page", _median(delays))
     bench.note(work, "the viewer's CPU time for each result, with marks and trends", f"{cpu_s / TASKS:.3f} s")
+
+
+def checkpoints(bench: Bench) -> None:
+    """Time the way of a new checkpoint to the page, while a watch goes on."""
+
+    def save(step: int) -> None:
+        (folder / f"ckpts/{step}").mkdir(parents=True)
+        (folder / f"ckpts/{step}/DONE").touch()
+
+    def wait_for_rows_of(step: int) -> None:
+        while not any(f'"{step}-0-0"' in path.read_text() for path in folder.glob("runs/evals/ops/revisions/*.json")):
+            if driver.poll() is not None:
+                raise RuntimeError(f"the driver exited {driver.returncode}")
+            time.sleep(0.02)
+
+    with tempfile.TemporaryDirectory(prefix="bench-") as name:
+        rows = ROWS | {"matrix": ROWS["matrix"] | {"step": {"glob": "ckpts/*", "ready": ["DONE"]}}}
+        folder, lines, scores = project(Path(name), rows, table={"repeats": ["seed"]}), [], []
+        for step in range(STEPS):
+            save(step)
+        snakemake(folder)
+        argv = [BIN / "snakemake", "--profile", "profiles/local", "--config", "watch={until: FINISHED}"]
+        with _started(argv, folder, subprocess.DEVNULL) as driver:
+            # The first checkpoint may come with the start of the driver. After the second, the watch is under way.
+            for step in (STEPS, STEPS + 1):
+                save(step)
+                wait_for_rows_of(step)
+            with _viewer(folder) as (_, address, page):
+                page.goto(f"{address}#scores.step={STEPS + 1}")
+                page.wait_for_function(SHOWS, arg=TASKS + 1)
+                for step in range(STEPS + 2, STEPS + 7):
+                    page.goto(f"{address}#scores.step={step}")
+                    save(step)
+                    wait_for_rows_of(step)
+                    began = time.perf_counter()
+                    page.wait_for_function("() => document.querySelector('#scores tbody td.number')", polling=20)
+                    lines.append(time.perf_counter() - began)
+                    page.wait_for_function(SHOWS, arg=TASKS + 1, polling=20)
+                    scores.append(time.perf_counter() - began)
+    work = f"the viewer on a watch of {STEPS * 100:,} rows"
+    bench.note(work, "from a checkpoint's revision to its line on the page", _median(lines))
+    bench.note(work, "to a score for each task and their average, with the rows' own time", _median(scores))
+
+
+def _median(seconds: list[float]) -> str:
+    return f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f}, n={len(seconds)})"
+
+
+@contextmanager
+def _viewer(folder: Path) -> Iterator[tuple[psutil.Process, str, Any]]:
+    """The viewer's process, its address, and an empty page of Chromium."""
+    from playwright.sync_api import sync_playwright
+
+    with _started([BIN / "evalshard", "view", "runs/evals"], folder) as viewer, sync_playwright() as playwright:
+        address = re.search(r"http://\S+", viewer.stdout.readline() + viewer.stdout.readline())[0]
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.set_default_timeout(120_000)
+        yield psutil.Process(viewer.pid), address, page
 
 
 @contextmanager

@@ -135,6 +135,41 @@ def test_a_run_is_followed_through_a_stop_a_resume_and_a_revision(project, view,
     expect(page.locator("h1")).to_contain_text("Every required row passed (3 passed)", **PATIENT)
 
 
+def test_a_watched_checkpoint_joins_the_open_page_as_if_it_had_been_reloaded(project, view, visit):
+    def save(step):
+        project.write(f"checkpoints/step-{step}/s.json", f'{{"acc": 0.{step}, "n": 500}}')
+        project.write(f"checkpoints/step-{step}/DONE", "")
+
+    project.write(".gitignore", "checkpoints/\nruns/\n.snakemake/\n")
+    row = {
+        "id": "{ckpt}-{task}",
+        "matrix": {"ckpt": {"glob": "checkpoints/step-*", "ready": ["DONE"]}, "task": ["arc", "piqa"]},
+        "command": "cp {ckpt.path}/s.json {row_dir}/s.json",
+        "scores": "s.json",
+    }
+    project.manifest(row)
+    for step in (20, 40):
+        save(step)
+    driver = project.start(watch="{until: checkpoints/FINISHED}")
+    wait_until(lambda: len(list(project.root.glob("ops/attempts/*/rows/*/row_result.json"))) == 4)
+    page, asked = visit(view(project.root).address), []
+    expect(page.locator("h1")).to_contain_text("4 of 4 rows done", **PATIENT)
+    page.on("response", lambda reply: asked.append(reply))
+    for step, rows in ((80, 6), (30, 8)):
+        save(step)
+        expect(page.locator("h1")).to_contain_text(f"{rows} of {rows} rows done", **PATIENT)
+    reloaded = visit(view(project.root).address)
+    expect(reloaded.locator("#answers")).to_contain_text(re.compile("Best so far of 4.*step-80.*Improving"))
+    for part in ("#scores", "#rows", "#identities"):
+        expect(page.locator(part)).to_have_text(reloaded.text_content(part), **PATIENT)
+    assert page.locator("#scores b").all_inner_texts() == reloaded.locator("#scores b").all_inner_texts()
+    points = "document.querySelector('#curve-chart').contents"
+    assert page.evaluate(points) == reloaded.evaluate(points)
+    assert asked and not any(reply.json().get("scores") for reply in list(asked))
+    project.write("checkpoints/FINISHED", "")
+    assert driver.wait() == 0
+
+
 @pytest.mark.parametrize("width", [1280, 390])
 def test_a_folder_of_runs_is_listed_compared_and_opened(checkpoints, troubled, view, visit, tmp_path, width):
     for name, made in (("old", checkpoints), ("new", checkpoints), ("deep/other", troubled)):

@@ -15,9 +15,11 @@ from evalshard.manifest.table import Table
 from evalshard.model.identity import Conditions
 from evalshard.model.outcomes import RowResult
 from evalshard.model.plan import Shard
-from evalshard.model.receipts import AttemptClosed, AttemptOpened, JobFlagged, JobSubmitted
+from evalshard.model.receipts import AttemptClosed, AttemptOpened, JobFlagged, JobSubmitted, Revised
+from evalshard.model.revisions import Revision
 from evalshard.scores import kept
 from evalshard.scores.rows import RowFiles
+from evalshard.state.progress import Pace
 from evalshard.state.run import Run
 from evalshard.support import files
 from evalshard.view import app
@@ -130,6 +132,18 @@ class Synthetic:
         self.run = Run(root, replace(source.plan, rows_sha256=digest, shards=shards, blocked=(), table=table), rows)
         self.run.save(self.run.plan)
 
+    def append(self, steps, tasks=("t0", "t1"), **more):
+        """Record a revision with the rows of these steps, as a watch does, and send them."""
+        run, number = self.run, self.run.plan.revision + 1
+        axes = [{"step": step, "task": task, "seed": seed} for step in steps for task in tasks for seed in "01234"]
+        rows = [replace(run.rows["r0"], id=f"r{at}", axes=own) for at, own in enumerate(axes, len(run.rows))]
+        shard = Shard(shard_id=f"added{number}", pool="local", row_ids=tuple(row.id for row in rows), revision=number)
+        revision = Revision(schema="evalshard_revision_v1", number=number, rows=tuple(rows), shards=(shard,))
+        digest = files.write(run.layout.revision(number), files.encode(revision))
+        run.ledger.append(Revised(number=number, files={"revision": digest}, added=len(rows), **more))
+        self.send(shard)
+        return shard
+
     def close(self, shard):
         (attempt,) = self.run.history.attempts[shard.shard_id]
         folder, rows = self.run.layout.attempt_rows(*attempt.key), {}
@@ -178,7 +192,7 @@ class Follower:
     def __init__(self, root):
         self.board = Board(root)
         data = self.board.data()
-        self.epoch, self.since = data["epoch"], data["since"]
+        self.epoch, self.since, self.row_ids = data["epoch"], data["since"], data["rows"]["id"]
         self.take(data)
 
     def take(self, reply):
@@ -188,15 +202,24 @@ class Follower:
             columns = [decoded(whole[name], size) for name in ("interval", "about", "rows")]
             self.cells = [list(cell) for cell in zip(whole["value"], *columns, strict=True)]
             self.trends = [curve["trend"] for curve in whole["curves"]]
+            lines = list(zip(*(decoded(column, whole["lines"]) for _, column in whole["down"]), strict=True))
+            columns = decoded(whole["column"], size)
+            self.names = [(lines[line], column) for line, column in zip(whole["line"], columns, strict=True)]
+            self.curves = [dict(zip(curve["steps"], curve["cells"], strict=True)) for curve in whole["curves"]]
         self.table, self.patched = reply["table"], reply["patched"]
+        for place, _, labels, original, curve, step in reply["added"]:
+            self.cells.append(None)
+            self.names.append((tuple(labels), self.names[original][1]))
+            self.curves[curve][step] = place
         for place, *cell in reply["cells"]:
             self.cells[place] = cell
         for place, trend in reply["trends"]:
             self.trends[place] = trend
 
     def update(self):
-        changes = self.board.changes(self.epoch, self.since, self.table, self.patched)
+        changes = self.board.changes(self.epoch, self.since, len(self.row_ids), self.table, self.patched)
         self.since = changes["since"]
+        self.row_ids += [row_id for row_id, _ in changes["appended"]]
         self.take(changes)
         return changes
 
@@ -204,6 +227,12 @@ class Follower:
         reply = self.board.table(self.table, self.patched)
         self.take(reply)
         return reply
+
+    @property
+    def shown(self):
+        """All that the page shows, whatever the order of its cells."""
+        curves = [{step: self.names[place] for step, place in curve.items()} for curve in self.curves]
+        return self.row_ids, dict(zip(self.names, self.cells, strict=True)), curves, self.trends
 
 
 def decoded(column, size):
@@ -227,6 +256,57 @@ def test_a_table_that_is_updated_result_by_result_is_the_one_that_is_made_whole(
     # Only the first score of a metric changes the layout.
     assert made_again == [0, 45] and len(behind) < 20
     assert any(page.trends) and "best" in {about[2] for _, _, about, _ in page.cells}
+
+
+def finished(real, root, size):
+    """A run whose first 50 rows have scores."""
+    made = Synthetic(real, root, size)
+    first = made.run.plan.shards[0]
+    made.send(first)
+    for row_id in first.row_ids:
+        made.finish(first, row_id)
+    return made
+
+
+def test_new_checkpoints_join_the_table_that_the_page_has(mixed, tmp_path):
+    made, page = finished(mixed.root, tmp_path, 50), Follower(tmp_path)
+    for steps in (["9"], ["7", "12"]):
+        shard = made.append(steps)
+        assert len(page.update()["added"]) == 3 * len(steps) and not page.board.is_outdated
+        for row_id in random.Random(1).sample(shard.row_ids, len(shard.row_ids)):
+            made.finish(shard, row_id)
+            changes = page.update()
+            assert changes["cells"] and page.catch_up()["scores"] is None
+            assert page.shown == Follower(tmp_path).shown
+    assert changes["head"]["headline"] == "80 of 80 rows done" and ("Revision", "2") in page.catch_up()["identities"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "tasks"),
+    [(["9"], ["t0"]), (["9"], ["t0", "t1", "t2"]), (["0", "1", "2", "3", "4"], ["t2"])]
+    + [([step], ["t0", "t1"]) for step in ("final", "4.0", "4")],
+)
+def test_new_rows_of_another_shape_get_a_new_table_and_keep_the_page(mixed, tmp_path, steps, tasks):
+    made, page = finished(mixed.root, tmp_path, 50), Follower(tmp_path)
+    made.append(steps, tasks)
+    assert page.update()["behind"] and page.catch_up()["scores"] and not page.board.is_outdated
+    assert page.shown == Follower(tmp_path).shown
+
+
+def test_a_revision_that_changes_an_earlier_row_has_the_run_read_afresh(mixed, tmp_path):
+    made, page = finished(mixed.root, tmp_path, 50), Follower(tmp_path)
+    made.append(["9"], restarted=("r3",))
+    page.update()
+    assert page.board.is_outdated
+
+
+def test_the_time_left_counts_the_pace_across_a_revision(mixed, tmp_path):
+    made = Synthetic(mixed.root, tmp_path, 50)
+    pace = Pace(made.run)
+    pace.left_s(50, 1, now=0)
+    made.append(["9"])
+    # 20 of the 60 rows took 10 s.
+    assert pace.left_s(40, 1, now=10) == 20
 
 
 def test_a_result_beside_out_of_date_rows_changes_only_its_own_cells(mixed, tmp_path):
@@ -282,3 +362,23 @@ def test_an_update_costs_no_more_in_a_large_run(mixed, tmp_path, size):
     # The first also pays for what is imported and cached only once.
     _, small, large = (cost_of_an_update(mixed.root, tmp_path / str(at), n) for at, n in enumerate((100, 100, size)))
     assert large[0] < 1.05 * small[0] and large[1] < 1.05 * small[1]
+
+
+def cost_of_a_checkpoint(real, root, size):
+    """The bytes of the update that adds a checkpoint, and the calls of the one that brings its first result."""
+    made, page = finished(real, root, size), Follower(root)
+    shard = made.append(["100000"])
+    sent = len(files.encode(page.update()))
+    made.finish(shard, shard.row_ids[0])
+    with cProfile.Profile() as profile:
+        changes = page.update()
+    assert changes["cells"][0][1] == size % 100 / 100
+    return sent, pstats.Stats(profile).total_calls
+
+
+@pytest.mark.parametrize("size", [5000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_a_new_checkpoint_sends_no_more_in_a_large_run(mixed, tmp_path, size):
+    sizes = enumerate((100, 100, size))
+    _, small, large = (cost_of_a_checkpoint(mixed.root, tmp_path / str(at), n) for at, n in sizes)
+    # Places and IDs have more digits.
+    assert large[0] < 1.3 * small[0] and large[1] < 1.05 * small[1]

@@ -78,7 +78,8 @@ class LiveScores:
     def _follow_ledger(self) -> None:
         run, history = self.run, self.run.history
         added = history.receipts[self._receipts_read :]
-        is_all_new = not self._receipts_read or any(isinstance(each, receipts.Revised) for each in added)
+        revised = [each for each in added if isinstance(each, receipts.Revised)]
+        is_all_new = not self._receipts_read or not all(map(run.only_appends, revised))
         self._receipts_read += len(added)
         problems = history.reported.problems if history.reported and history.report_is_current else ()
         was_rejected, self._rejected = self._rejected, {row_id for problem in problems for row_id in problem.row_ids}
@@ -88,7 +89,8 @@ class LiveScores:
             self.states, self.scores, self.left_out = {}, {}, {}
             self._read_rows(run.rows)
         else:
-            self._read_again(dict.fromkeys([*_rows_in(added), *was_rejected ^ self._rejected]))
+            appended = (row.id for each in revised for row in run.revisions[each.number - 1].rows)
+            self._read_again(dict.fromkeys([*appended, *_rows_in(added), *was_rejected ^ self._rejected]))
 
     def _read_again(self, row_ids: Iterable[str]) -> None:
         selected = [row_id for row_id in row_ids if row_id in self.run.rows]

@@ -1,12 +1,14 @@
 """Builds the data from which the scripts in web/ draw the page. `evalshard view` sends the same parts as a run goes."""
 
 import shlex
+from collections.abc import Collection
 from functools import cache
 from itertools import islice
 from typing import Any
 
 from evalshard.decide.trial import trial_of
 from evalshard.evidence.collect import Collected
+from evalshard.manifest.rows import Row
 from evalshard.report import decision_notes, row_details, samples, score_data, summary
 from evalshard.report.causes import Cause
 from evalshard.report.columns import coded
@@ -36,7 +38,7 @@ def build(collected: Collected, grid: Grid, failures: list[Cause]) -> dict[str, 
         "decision": _decision(run, decided) if decided else None,
         "scores": score_data.build(grid, score_data.row_places(run)),
         "failures": causes(failures),
-        "rows": named_rows(run) | _ended_rows(collected, times, failures, began),
+        "rows": named_rows(run.all_rows.values()) | _ended_rows(collected, times, failures, began),
         "time": _time(collected, times, began) if times.rows or times.waits else None,
         "identities": identities(run),
     }
@@ -88,11 +90,10 @@ def failure_note(cause: Cause, row_id: str) -> str:
     return ": ".join(filter(None, [cause.words, cause.detail, cause.errors[row_id]]))
 
 
-def named_rows(run: Run) -> dict[str, Any]:
+def named_rows(rows: Collection[Row]) -> dict[str, Any]:
     """The columns that never change."""
-    rows = run.all_rows.values()
     return {
-        "id": list(run.all_rows),
+        "id": [row.id for row in rows],
         "axes": [(axis, coded(row.axes.get(axis, "") for row in rows)) for axis in axes_of(rows)],
     }
 

@@ -34,6 +34,8 @@ class Grid:
     caption: str
     # The axes that some cell has, in the manifest's order, each with its values.
     values: dict[str, list[str]]
+    # The axes that choose the task.
+    task_axes: list[str]
     # Every cell is in one, unless no two cells compete.
     contests: list[Contest]
     # For each contest, the cell that the others were held against.
@@ -107,6 +109,7 @@ def lay_out(cells: Mapping[Key, Cell], table: Table, axes: list[str], task_axes:
         caption=_caption(table) + _AVERAGES * any(cell.parts for cell in cells.values()),
         x=table.x,
         values={axis: list(filter(None, dict.fromkeys(own))) for axis, own in values.items() if any(own)},
+        task_axes=tasks,
         contests=_contests(cells, list(_picked(labels, ["metric", *tasks])), at_column, at_line),
     )
 

@@ -49,13 +49,17 @@ class Pace:
         guesses = [row.expected_s for row in run.rows.values() if row.expected_s]
         self._typical = sum(guesses) / len(guesses) if guesses else 1.0
         self._guessed = len(guesses) == len(run.rows)
+        self._revisions_read = len(run.revisions)
 
     def weight(self, row_id: str) -> float:
         return self.run.rows[row_id].expected_s or self._typical
 
     def left_s(self, work: float, running: int, now: float) -> float | None:
         """`work` is the summed weight of the rows that have not ended."""
-        began, then = self._first = self._first or (now, work)
+        # Work that a revision has added counts as if it had been there from the start.
+        revisions, self._revisions_read = self.run.revisions[self._revisions_read :], len(self.run.revisions)
+        added = sum(self.weight(row_id) for each in revisions for shard in each.shards for row_id in shard.row_ids)
+        began, then = self._first = (self._first[0], self._first[1] + added) if self._first else (now, work)
         if work < then:
             return work * (now - began) / (then - work)
         return work / running if self._guessed and running else None

@@ -126,6 +126,14 @@ class Run:
         earlier = (row for changed_in, row in self._earlier_forms.get(row_id, ()) if revision < changed_in)
         return next(earlier, self.rows[row_id])
 
+    def only_appends(self, receipt: Revised) -> bool:
+        """Whether a revision only puts new rows after all others, as a watch does for a new checkpoint."""
+        revision = self.revisions[receipt.number - 1]
+        moves_rows = revision.manifest or revision.removed or revision.follows
+        changes_outcomes = receipt.restarted or receipt.returned or receipt.rescored or receipt.edited
+        earlier = (number for row in revision.rows for number, _ in self._earlier_forms.get(row.id, ()))
+        return not (moves_rows or changes_outcomes or revision.number in earlier)
+
     def revised(self, revision: Revision) -> "Run":
         """A copy with the rows and plan of a revision that is not recorded. It shares this run's history."""
         after = copy.copy(self)

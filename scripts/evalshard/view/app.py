@@ -92,8 +92,8 @@ def _run_pages(shelf: Shelf) -> Blueprint:
 
     @pages.get("/changes")
     def changes() -> Response:
-        since = request.args.get("since", 0, type=int)
-        return as_json(own := board(), own.changes(request.args["epoch"], since, *held_table()))
+        since, rows = (request.args.get(name, 0, type=int) for name in ("since", "rows"))
+        return as_json(own := board(), own.changes(request.args["epoch"], since, rows, *held_table()))
 
     @pages.get("/table")
     def table() -> Response:

@@ -1,9 +1,10 @@
 """What the live page shows of one run. An update costs as much as has changed, however large the run is.
 
 The page asks for all `data` once, and then for the `changes` since a place in the list of changed rows. Those bring the
-rows' cells, averages, marks and trends. If they say that the table is `behind`, the page asks for `table`, which brings
-the marks around a new best, the decision and, where its layout has changed, the whole table. It asks less often if that
-takes long.
+rows' cells, averages, marks and trends, and the rows and lines of a new checkpoint.
+
+If they say that the table is `behind`, the page asks for `table`, which brings the marks around a new best, the
+decision, the run's digests and, where its layout has changed, the whole table. It asks less often if that takes long.
 """
 
 import secrets
@@ -15,6 +16,7 @@ from typing import Any
 
 from evalshard.decide.trial import trial_of
 from evalshard.live.scores import LiveScores
+from evalshard.manifest.rows import Row
 from evalshard.model.layout import Layout
 from evalshard.model.outcomes import RowResult
 from evalshard.report import decision_notes, page_data, row_details, score_data, scored
@@ -40,11 +42,12 @@ class Board:
     def __init__(self, root: Path) -> None:
         self._plan_stamp = _stamp(root)
         self.run = Run.open(root)
-        self._revisions = len(self.run.history.revisions)
+        self._revisions_read = len(self.run.history.revisions)
         self._name = secrets.token_hex(8)
         self._lock, self._table_lock = threading.RLock(), threading.Lock()
         self._scores, self._jobs, self._causes = LiveScores(self.run), Jobs(self.run), Causes(self.run)
         self._pace = Pace(self.run)
+        self._rows = list(self.run.all_rows.values())
         self._states: dict[str, str] = {row.id: row.selection for row in self.run.all_rows.values()}
         self._states |= dict.fromkeys(self.run.rows, "queued")
         self._counts: Counter[str] = Counter(queued=len(self.run.rows))
@@ -60,8 +63,9 @@ class Board:
 
     @property
     def is_outdated(self) -> bool:
-        """Whether the run was revised or its plan written again, so that the rows and the table may differ."""
-        return len(self.run.history.revisions) != self._revisions or _stamp(self.run.layout.root) != self._plan_stamp
+        """Whether the plan was written again or a revision changed earlier rows, so that all must be read afresh."""
+        revisions = self.run.history.revisions[self._revisions_read :]
+        return not all(map(self.run.only_appends, revisions)) or _stamp(self.run.layout.root) != self._plan_stamp
 
     @property
     def _is_finished(self) -> bool:
@@ -80,16 +84,13 @@ class Board:
             return self._verified_data(epoch)
         table = self.table()
         with self._lock:
-            state, note, cause = zip(*map(self._row, self.run.all_rows), strict=True)
+            state, note, cause = zip(*map(self._row, self._row_place), strict=True)
             columns = {"state": coded(state), "note": coded(note), "cause": coded(cause)}
-            whole: dict[str, Any] = {
-                "rows": page_data.named_rows(self.run) | columns,
-                "identities": page_data.identities(self.run),
-            }
-            whole |= {"since": len(self._changed), "time": None}
+            whole = {"rows": page_data.named_rows(self._rows) | columns, "since": len(self._changed), "time": None}
             return table | whole | self._status() | {"failures": page_data.causes(self._causes.ranked())}
 
-    def changes(self, epoch: str, since: int, table: str, patched: int) -> dict[str, Any]:
+    def changes(self, epoch: str, since: int, rows: int, table: str, patched: int) -> dict[str, Any]:
+        """`rows` is the number of rows that the page has."""
         with self._lock:
             self._refresh()
             if epoch != self._epoch or self._is_finished:
@@ -100,6 +101,7 @@ class Board:
                 **self._patch(table, patched),
                 "epoch": epoch,
                 "since": len(self._changed),
+                "appended": [(row.id, row.axes) for row in self._rows[rows:]],
                 "rows": [(place[row_id], *self._row(row_id)) for row_id in row_ids],
                 "failures": page_data.causes(self._causes.ranked()) if self._failures_at > since else None,
             }
@@ -118,7 +120,7 @@ class Board:
                 if not self.is_outdated:
                     board.update(self._scores)
                 whole = {"epoch": self._name, "scores": board.first if is_new else None, "decision": self._decision()}
-                return whole | board.patch(0 if is_new else patched)
+                return whole | {"identities": page_data.identities(self.run)} | board.patch(0 if is_new else patched)
 
     def row(self, row_id: str) -> dict[str, Any]:
         with self._lock:
@@ -143,6 +145,10 @@ class Board:
         self._scores.refresh()
         if self.is_outdated:
             return
+        for revision in self.run.revisions[self._revisions_read :]:
+            self._revisions_read += 1
+            for row in revision.rows:
+                self._append(row)
         if self._scoreboard:
             self._scoreboard.update(self._scores)
         ended = dict.fromkeys(self._scores.changed[self._scores_read :])
@@ -150,6 +156,16 @@ class Board:
         for row_id in dict.fromkeys([*ended, *moved]):
             if row_id in self.run.rows:
                 self._update(row_id, has_news=row_id in ended)
+
+    def _append(self, row: Row) -> None:
+        self._row_place[row.id] = len(self._rows)
+        self._rows.append(row)
+        self._changed.append(row.id)
+        self._states[row.id] = row.selection
+        if row.id in self.run.rows:
+            self._states[row.id] = "queued"
+            self._counts["queued"] += 1
+            self._work += self._pace.weight(row.id)
 
     def _update(self, row_id: str, *, has_news: bool) -> None:
         was, state = self._states[row_id], self._scores.states[row_id]

@@ -1,9 +1,9 @@
 """Keeps the live page's table up to date, without making it again for each result.
 
 `update` replaces the cells that new results belong to, with their averages, marks and trends, at a cost that does not
-depend on the run's size. A new best is held against its whole column, so that waits for `catch_up`, as do cells of very
-many rows. A result that changes the table's layout or its warnings, such as the first of a new task, needs a new
-`Scoreboard`.
+depend on the run's size. It adds the lines of a new checkpoint too. A new best or a new rival changes the test of its
+whole column, so that waits for `catch_up`, as do cells of very many rows. Whatever else changes the table's layout or
+its warnings, such as the first result of a new task, needs a new `Scoreboard`.
 """
 
 import math
@@ -14,13 +14,16 @@ from typing import Any
 
 from evalshard.live.outdated import OutdatedRows
 from evalshard.live.scores import LiveScores
+from evalshard.manifest.rows import Row
 from evalshard.report import score_data
 from evalshard.report.trend import Course, Point, Trend
 from evalshard.scores.aggregate import aggregate_group, left_out_as_outdated
 from evalshard.scores.averages import average_again
 from evalshard.scores.best import mark_best, mark_of
 from evalshard.scores.cells import Cell, Key, table_of
+from evalshard.scores.curves import step_of
 from evalshard.scores.row_groups import RowGroup, group_rows, members_of
+from evalshard.view.new_lines import NewCell, NewLines
 
 # A cell or an average of more rows than this waits for `catch_up`.
 MOST_ROWS = 2000
@@ -43,22 +46,19 @@ class Scoreboard:
         self._hidden = left_out_as_outdated(run, scores.scores)
         self._shows_outdated = not (self._hidden or self._outdated.reasons.keys().isdisjoint(scores.scores))
         self._left_out = {name for names in scores.left_out.values() for name in names}
-        self._rows_read = len(scores.changed)
+        self._rows_read, self._revisions_read = len(scores.changed), len(run.revisions)
         self._group_of = group_rows(run.rows.values(), table_of(run.plan))
         self._members = members_of(run.rows.values(), self._group_of)
 
-        self._cells = [cell for _, cell, _, _ in grid.cells]
-        self._place = {id(cell): place for place, cell in enumerate(self._cells)}
+        self._grid, self._new_lines = grid, NewLines(grid, self._members)
+        self._cells: list[Cell] = []
+        self._place: dict[int, int] = {}
         self._by_group: dict[RowGroup, dict[Key, Cell]] = defaultdict(dict)
         # For each cell, the averages that it is part of; and for each average, the number of its parts' rows.
         self._averages_of: dict[int, list[int]] = defaultdict(list)
         self._average_rows: dict[int, int] = defaultdict(int)
-        for place, (key, cell, _, _) in enumerate(grid.cells):
-            if not cell.parts:
-                self._by_group[key.row_group][key] = cell
-            for part in filter(None, cell.part_cells):
-                self._averages_of[self._place[id(part)]].append(place)
-                self._average_rows[place] += part.expected
+        for key, cell, _, _ in grid.cells:
+            self._enter(key, cell)
         self._contests, self._best = grid.contests, grid.best
         self._contest_of = {id(cell): number for number, own in enumerate(grid.contests) for cell in own}
         self._x, curves = score_data.drawn_curves(grid)
@@ -67,12 +67,16 @@ class Scoreboard:
             id(point[1]): (number, point) for number, own in enumerate(curves) for point in own.points
         }
         self._trends: dict[int, Trend | None] = {}
+        self._steps = {step for _, (step, _) in self._point_of.values()}
+        # The lines that were added, and for each added cell its line and the place of the cell that it copies.
+        self._added_lines: dict[tuple[str, ...], int] = {}
+        self._added_cells: dict[int, tuple[int, tuple[str, ...], int]] = {}
 
         # What has yet to be computed again: groups of rows, averages, and the contests whose best may have changed.
         self._stale_groups: set[RowGroup] = set()
         self._stale_averages: set[int] = set()
         self._unmarked: set[int] = set()
-        # `cell` or `trend` and its place, each time that one changes.
+        # `added`, `cell` or `trend` and its place, each time that a cell is added or one of these changes.
         self._changed: list[tuple[str, int]] = []
 
     @property
@@ -84,9 +88,20 @@ class Scoreboard:
         changed = dict.fromkeys(self._changed[since:])
         cells = [(at, *score_data.of_cell(self._cells[at], self._row_place)) for kind, at in changed if kind == "cell"]
         trends = [(at, self._trends[at]) for kind, at in changed if kind == "trend"]
-        return {"table": self.name, "patched": len(self._changed), "cells": cells, "trends": trends}
+        added = [self._added(at) for kind, at in changed if kind == "added"]
+        return {"table": self.name, "patched": len(self._changed), "added": added, "cells": cells, "trends": trends}
+
+    def _added(self, place: int) -> tuple[object, ...]:
+        """A cell's place, its line with the labels, the cell that it copies, and its curve and step if it has any."""
+        curve, (step, _) = self._point_of.get(id(self._cells[place]), (None, (None, None)))
+        return place, *self._added_cells[place], curve, step
 
     def update(self, scores: LiveScores, most_rows: float = MOST_ROWS) -> None:
+        """Any revisions since the last call must only have appended rows."""
+        revisions, self._revisions_read = scores.run.revisions[self._revisions_read :], len(scores.run.revisions)
+        appended = [row for revision in revisions for row in revision.rows if row.selection == "selected"]
+        if appended and not self.is_outgrown:
+            self._append(scores, appended)
         row_ids, self._rows_read = scores.changed[self._rows_read :], len(scores.changed)
         self.is_outgrown = self.is_outgrown or any(self._affects_whole_table(scores, each) for each in row_ids)
         if self.is_outgrown:
@@ -111,6 +126,50 @@ class Scoreboard:
             self._best[number] = mark_best(contest)
             moved = (cell for cell, mark in zip(contest, marks, strict=True) if cell.mark != mark)
             self._changed += (("cell", self._place[id(cell)]) for cell in moved)
+
+    def _enter(self, key: Key, cell: Cell) -> int:
+        place = self._place[id(cell)] = len(self._cells)
+        self._cells.append(cell)
+        if not cell.parts:
+            self._by_group[key.row_group][key] = cell
+        for part in filter(None, cell.part_cells):
+            self._averages_of[self._place[id(part)]].append(place)
+            self._average_rows[place] += part.expected
+        return place
+
+    def _append(self, scores: LiveScores, rows: list[Row]) -> None:
+        group_of = group_rows(rows, table_of(scores.run.plan))
+        members = members_of(rows, group_of)
+        axis, cells = self._new_lines.add(members) or ("", [])
+        values = {dict(new.key.row_group.axes)[axis] for new in cells}
+        # A new model would need curves of its own, and a value without a step of its own needs a warning.
+        steps = {step_of(value) for value in values} - {None} - self._steps
+        fits_curves = not self._x or (axis == self._x and len(steps) == len(values))
+        if not (cells and fits_curves and all(self._competes_in_its_column(new.original) for new in cells)):
+            self.is_outgrown = True
+            return
+        self._group_of |= group_of
+        self._members |= members
+        for new in cells:
+            self._add_cell(new)
+
+    def _competes_in_its_column(self, place: int) -> bool:
+        if (number := self._contest_of.get(id(self._cells[place]))) is None:
+            return False
+        columns = [self._grid.cells[self._place[id(cell)]][3] for cell in self._contests[number][:2]]
+        return len(columns) == 2 and columns[0] == columns[1]
+
+    def _add_cell(self, new: NewCell) -> None:
+        place, original = self._enter(new.key, new.cell), self._cells[new.original]
+        line = self._added_lines.setdefault(new.line, len(self._grid.lines) + len(self._added_lines))
+        self._added_cells[place] = line, new.line, new.original
+        self._changed += [("added", place), ("cell", place)]
+        number = self._contest_of[id(new.cell)] = self._contest_of[id(original)]
+        self._contests[number].append(new.cell)
+        self._unmarked.add(number)
+        if id(original) in self._point_of and (step := step_of(dict(new.key.row_group.axes)[self._x])) is not None:
+            self._point_of[id(new.cell)] = self._point_of[id(original)][0], (step, new.cell)
+            self._steps.add(step)
 
     def _affects_whole_table(self, scores: LiveScores, row_id: str) -> bool:
         # After an early stop, whether a row counts depends on all the others.

@@ -45,10 +45,33 @@ async function askForRow() {
 
 const rowVersion = (id) => `${epoch} ${rows.state[rows.place.get(id)]}`;
 
+function addCell([at, line, labels, original, curve, step]) {
+  scores.lines = Math.max(scores.lines, line + 1);
+  scores.axes.forEach((axis, place) => setLabel(axis, line, labels[place]));
+  [scores.line[at], scores.column[at], scores.measure[at]] = [line, scores.column[original], scores.measure[original]];
+  if (curve === null) return;
+  const { steps, cells } = scores.curves[curve], place = steps.findLastIndex((each) => each < step) + 1;
+  steps.splice(place, 0, step);
+  cells.splice(place, 0, at);
+}
+
+function appendRow([id, axes]) {
+  const at = rows.id.push(id) - 1, labels = new Map(Object.entries(axes));
+  rows.place.set(id, at);
+  for (const name of labels.keys()) {
+    if (!rows.axes.some((axis) => axis.name === name)) rows.axes.push({ name, distinct: [""], values: Array(at).fill("") });
+  }
+  for (const axis of rows.axes) setLabel(axis, at, labels.get(axis.name) ?? "");
+}
+
 // Takes the cells and trends that have changed in the page's table. Returns whether there were any.
-function takePatch({ table, patched, cells, trends }) {
+function takePatch({ table, patched, added, cells, trends }) {
   if (table !== held.table) return false;
   held.patched = patched;
+  // Two replies may both bring a new cell.
+  const fresh = added.filter(([at]) => at >= scores.line.length);
+  fresh.forEach(addCell);
+  if (fresh.length) indexScores(scores);
   for (const [at, ...values] of cells) [scores.value[at], scores.interval[at], scores.about[at], scores.rows[at]] = values;
   for (const [at, trend] of trends) scores.curves[at].trend = trend;
   return cells.length + trends.length > 0;
@@ -63,6 +86,7 @@ async function askForTable() {
       if (reply.scores) [scores, held] = [readScores(reply.scores), { table: reply.table }];
       scores.lagging = (performance.now() - began) * TABLE_REST > 5000;
       run.decision = reply.decision;
+      showIdentities(reply.identities);
       if (takePatch(reply) || reply.scores || reply.decision) draw();
     }
   } catch (error) {
@@ -72,7 +96,7 @@ async function askForTable() {
 }
 
 async function update() {
-  const changes = epoch && (await ask("changes", { epoch, since, ...held }));
+  const changes = epoch && (await ask("changes", { epoch, since, rows: rows.id.length, ...held }));
   if (!changes || changes.epoch !== epoch) {
     const data = await ask("data");
     [epoch, since, held] = [data.epoch, data.since, { table: data.table ?? "" }];
@@ -80,6 +104,7 @@ async function update() {
     if (takePatch(data)) draw();
   } else if (changes.progress) {
     since = changes.since;
+    changes.appended.forEach(appendRow);
     for (const [at, ...values] of changes.rows) [rows.state[at], rows.note[at], rows.cause[at]] = values;
     Object.assign(run, { head: changes.head, progress: changes.progress, failures: changes.failures ?? run.failures });
     if (takePatch(changes) || changes.rows.length) draw();

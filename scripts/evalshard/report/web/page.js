@@ -6,15 +6,25 @@ const OPEN_NOTES = 3, SHORT_NOTE = 180;
 
 // Undoes `coded` in columns.py.
 const decoded = ({ values, at }, size) => (at ? at.map((code) => values[code]) : values.length === 1 ? Array(size).fill(values[0]) : values);
-const readAxes = (axes, size) => axes.map(([name, column]) => ({ name, distinct: column.values, values: decoded(column, size) }));
+const readAxes = (axes, size) => axes.map(([name, column]) => ({ name, distinct: [...column.values], values: decoded(column, size) }));
+
+// Gives entry `at` its value on an axis.
+function setLabel(axis, at, value) {
+  axis.values[at] = value;
+  if (!axis.distinct.includes(value)) axis.distinct.push(value);
+}
 
 function showRun(data) {
   run = { ...data, details: new Map(data.details) };
   [scores, rows] = [readScores(data.scores), readRows(data.rows)];
   run.media = mediaWords(rows.files?.flatMap((files) => files.filter(isMedia)) ?? []);
   draw();
-  fill(byId("identities").querySelector("dl"), pairs(data.identities.map(([name, value]) => [name, element("code", {}, value)])));
+  showIdentities(data.identities);
   if (data.time) showTime(data.time, rows);
+}
+
+function showIdentities(identities) {
+  fill(byId("identities").querySelector("dl"), pairs(identities.map(([name, value]) => [name, element("code", {}, value)])));
 }
 
 function draw() {

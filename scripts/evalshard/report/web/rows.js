@@ -31,7 +31,8 @@ function rowSubset() {
   if (chosen("cell")) {
     const cell = scores.line.findIndex((_, each) => cellName(each) === chosen("cell"));
     if (cell < 0) return [[], `The table has no cell ${chosen("cell")}.`];
-    return [scores.rows[cell], `The rows that ${chosen("cell")} ${scores.about[cell][3] ? "is made of" : "lacks"}.`];
+    // A live table may name new rows just before they arrive.
+    return [scores.rows[cell].filter((at) => at < all.length), `The rows that ${chosen("cell")} ${scores.about[cell][3] ? "is made of" : "lacks"}.`];
   }
   if (chosen("cause")) return [all.filter((at) => String(rows.cause[at]) === chosen("cause")), "The rows with one cause of failure."];
   if (chosen("media") && rows.files) return [all.filter((at) => rows.files[at].some(isMedia)), "The rows with videos or images."];

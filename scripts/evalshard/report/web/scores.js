@@ -3,15 +3,18 @@
 const RANKS_ON_A_PAGE = 10, MOST_LEGEND_ENTRIES = 12;
 const headed = (axis, label) => (isNumber(label) || /^(true|false)$/i.test(label) ? `${axis}=${label}` : label);
 
-// A measure is a set of cells that can be compared. Its name is made of the labels that they share, and a cell's name of the others.
 function readScores(sent) {
-  const size = sent.line.length;
-  const table = { ...sent, axes: readAxes(sent.down, sent.lines) };
-  for (const name of ["column", "measure", "interval", "about", "rows"]) table[name] = decoded(sent[name], size);
-  table.cellAt = new Map(sent.line.map((line, cell) => [line * sent.columns.length + table.column[cell], cell]));
+  const table = { ...sent, axes: readAxes(sent.down, sent.lines), sentMeasures: sent.measures };
+  for (const name of ["column", "measure", "interval", "about", "rows"]) table[name] = decoded(sent[name], sent.line.length);
+  return indexScores(table);
+}
+
+// A measure is a set of cells that can be compared. Its name is made of the labels that they share, and a cell's name of the others.
+function indexScores(table) {
+  table.cellAt = new Map(table.line.map((line, cell) => [line * table.columns.length + table.column[cell], cell]));
   const labels = (cell) => [
-    ...table.axes.map(({ name, values }) => headed(name, values[sent.line[cell]])),
-    ...sent.columns[table.column[cell]][1],
+    ...table.axes.map(({ name, values }) => headed(name, values[table.line[cell]])),
+    ...table.columns[table.column[cell]][1],
   ];
   const varies = (cells) => {
     const first = labels(cells[0]), found = first.map(() => false);
@@ -19,13 +22,13 @@ function readScores(sent) {
     return found;
   };
   const words = (parts) => [...new Set(parts.filter(Boolean))].join(" · ");
-  const measures = [...Map.groupBy(range(size), (cell) => table.measure[cell])].map(([number, cells]) => {
+  const measures = [...Map.groupBy(range(table.line.length), (cell) => table.measure[cell])].map(([number, cells]) => {
     const own = varies(cells), first = labels(cells[0]);
     const label = (cell) => words(labels(cell).filter((_, at) => own[at])) || words(first);
-    return { ...sent.measures[number], number, cells, label, name: words(first.filter((_, at) => !own[at])) };
+    return { ...table.sentMeasures[number], number, cells, label, name: words(first.filter((_, at) => !own[at])) };
   });
   table.measures = measures.filter((each) => each.metric).sort((a, b) => b.average - a.average || (a.better === "neither") - (b.better === "neither"));
-  table.averaged = new Set(measures.flatMap((each) => (each.average && sent.rivals ? each.cells : [])));
+  table.averaged = new Set(measures.flatMap((each) => (each.average && table.rivals ? each.cells : [])));
   return table;
 }
 
