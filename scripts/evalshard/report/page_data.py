@@ -36,7 +36,7 @@ def build(collected: Collected, grid: Grid, failures: list[Cause]) -> dict[str, 
     return {
         "head": head(run, collection.verdict, summary.headline(collection), status, notes),
         "decision": _decision(run, decided) if decided else None,
-        "scores": score_data.build(grid, score_data.row_places(run)),
+        "scores": score_data.build(grid, {row_id: place for place, row_id in enumerate(run.all_rows)}),
         "failures": causes(failures),
         "rows": named_rows(run.all_rows.values()) | _ended_rows(collected, times, failures, began),
         "time": _time(collected, times, began) if times.rows or times.waits else None,

@@ -11,18 +11,13 @@ from evalshard.scores.cell_text import basis, format_interval, remarks
 from evalshard.scores.cells import Cell
 from evalshard.scores.curves import Curve, step_cautions
 from evalshard.scores.grid import LEGEND, UNTESTED, Grid, column_title
-from evalshard.state.run import Run
 
 # Without `table.x`, curves are drawn over an axis with such a name.
 _STEP_AXIS = re.compile(r"(.*_)?(steps?|ckpt|checkpoint|epoch|iter|iteration)", re.I)
 
 
-def row_places(run: Run) -> dict[str, int]:
-    """The place of each row in the page's list of rows."""
-    return {row_id: place for place, row_id in enumerate(run.all_rows)}
-
-
 def build(grid: Grid, row_place: Mapping[str, int]) -> dict[str, Any]:
+    """`row_place` has the place of each row in the page's list of rows."""
     cells = [cell for _, cell, _, _ in grid.cells]
     place = {id(cell): index for index, cell in enumerate(cells)}
     x, drawn = drawn_curves(grid)

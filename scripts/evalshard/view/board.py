@@ -1,4 +1,4 @@
-"""What the live page shows of one run. An update costs as much as has changed, however large the run is.
+"""What the live page shows of one run. A result that changes only its own cells costs the same in any run.
 
 The page asks for all `data` once, and then for the `changes` since a place in the list of changed rows. Those bring the
 rows' cells, averages, marks and trends, and the rows and lines of a new checkpoint.
@@ -19,7 +19,7 @@ from evalshard.live.scores import LiveScores
 from evalshard.manifest.rows import Row
 from evalshard.model.layout import Layout
 from evalshard.model.outcomes import RowResult
-from evalshard.report import decision_notes, page_data, row_details, score_data, scored
+from evalshard.report import decision_notes, page_data, row_details, scored
 from evalshard.report.causes import Causes
 from evalshard.report.columns import coded
 from evalshard.report.own_files import OwnFiles
@@ -47,15 +47,17 @@ class Board:
         self._lock, self._table_lock = threading.RLock(), threading.Lock()
         self._scores, self._jobs, self._causes = LiveScores(self.run), Jobs(self.run), Causes(self.run)
         self._pace = Pace(self.run)
-        self._rows = list(self.run.all_rows.values())
-        self._states: dict[str, str] = {row.id: row.selection for row in self.run.all_rows.values()}
-        self._states |= dict.fromkeys(self.run.rows, "queued")
-        self._counts: Counter[str] = Counter(queued=len(self.run.rows))
-        self._work = sum(map(self._pace.weight, self.run.rows))
+        # In the order of the page's list of rows.
+        self._rows: list[Row] = []
+        self._row_place: dict[str, int] = {}
+        self._states: dict[str, str] = {}
+        self._counts: Counter[str] = Counter()
+        self._work = 0.0
         # The ID of a row each time that it changes, and how many of these there were when a failure last did.
         self._changed: list[str] = []
         self._failures_at = self._scores_read = 0
-        self._row_place = score_data.row_places(self.run)
+        for row in self.run.all_rows.values():
+            self._append(row)
         self._scoreboard: Scoreboard | None = None
         # The decision's data, after what it was computed from.
         self._decided: tuple[object, dict[str, Any] | None] = None, None

@@ -1,6 +1,7 @@
 """Works out the cells that the rows of a new checkpoint add to a table, without laying the table out again.
 
-If the rows repeat those of an axis' last value under a new value, their cells are empty copies of that value's cells.
+If the rows of `step=500` are like those of the table's last step, their cells are empty copies of that step's cells.
+The same goes for any other axis that runs down the table, such as the model.
 """
 
 from collections import defaultdict
@@ -27,9 +28,10 @@ class NewCell(NamedTuple):
 class NewLines:
     def __init__(self, grid: Grid, groups: Collection[RowGroup]) -> None:
         self._grid = grid
-        # A second value of an axis, or a new task, may change the layout.
+        # A new task or metric may change the layout, and so may the second value of an axis. Those are never copied.
         axes = [each for each in grid.down if each not in (*grid.task_axes, "metric")]
         self._last = {axis: grid.values[axis][-1] for axis in axes if len(grid.values.get(axis, ())) > 1}
+        # Each axis and value that some row has already.
         self._taken = {pair for row_group in groups for pair in row_group.axes}
         # For each axis, the groups and the places of the cells that have its last value.
         self._groups = {pair[0]: {each for each in groups if pair in each.axes} for pair in self._last.items()}
@@ -54,8 +56,8 @@ class NewLines:
         originals = {_with_value(each, axis, self._last[axis]) for each in groups}
         cells = map(self._grid.cells.__getitem__, self._places[axis])
         # The parts of a task that cannot be merged get their cells only once they have scores.
-        has_parts = any(not cell.parts and key.row_group not in originals for key, cell, _, _ in cells)
-        return (axis, value) not in self._taken and originals == self._groups[axis] and not has_parts
+        is_unmerged = any(not cell.parts and key.row_group not in originals for key, cell, _, _ in cells)
+        return (axis, value) not in self._taken and originals == self._groups[axis] and not is_unmerged
 
     def _copies(self, axis: str, value: str, members: Mapping[RowGroup, list[Row]]) -> list[NewCell]:
         grid, found, copy_of = self._grid, [], dict[int, Cell]()

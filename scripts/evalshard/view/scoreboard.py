@@ -142,7 +142,7 @@ class Scoreboard:
         members = members_of(rows, group_of)
         axis, cells = self._new_lines.add(members) or ("", [])
         values = {dict(new.key.row_group.axes)[axis] for new in cells}
-        # A new model would need curves of its own, and a value without a step of its own needs a warning.
+        # Only a new step can join the curves. A new model needs new curves, and a missing or repeated step a warning.
         steps = {step_of(value) for value in values} - {None} - self._steps
         fits_curves = not self._x or (axis == self._x and len(steps) == len(values))
         if not (cells and fits_curves and all(self._competes_in_its_column(new.original) for new in cells)):
