@@ -18,13 +18,14 @@ class Worker:
         self.folder, self.out = folder, folder / "out"
         (folder / "worker.zip").write_bytes(worker_zip())
 
-    def prepare(self, *scripts, timeout_s=0, targets=(), **more):
+    def prepare(self, *scripts, timeout_s=0, targets=(), views=(), **more):
         rows = tuple(
             SpecRow(
                 id=f"r{number}",
                 argv=("bash", "-c", script, "bash", slots.slot(slots.ROW_DIR)),
                 timeout_s=timeout_s,
                 targets=targets,
+                views=dict(views),
             )
             for number, script in enumerate(scripts)
         )

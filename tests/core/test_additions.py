@@ -1,12 +1,17 @@
 """What others add to assets and results is listed, and key files in assets stay at home."""
 
+import errno
+import os
+
 import pytest
 
 from evalshard.backends.base import Context
 from evalshard.backends.transport.bundles import Bundle
 from evalshard.backends.transport.staging import Stager
+from evalshard.lifecycle.views import views_of
 from evalshard.state.run import Run
 from evalshard.support.errors import UserError
+from evalshard.worker.views import Views
 
 KEY = "hub-0123456789abcdef"
 
@@ -44,7 +49,9 @@ def test_key_files_in_an_asset_are_masked_and_never_staged(project):
         stager.asset("keys")
 
 
-@pytest.mark.parametrize("folder", ["${prep:ds}", '"$(dirname "${prep:ds/data}")"'])
+@pytest.mark.parametrize(
+    "folder", ["${prep:ds}", '"$(dirname "${prep:ds/data}")"', "${pre*:ds}", '"$(cat ${@pre*:ds})"']
+)
 def test_readers_see_no_cache_of_another_that_runs_at_the_same_time_or_in_the_same_job(project, folder):
     project.site(box={"backend": "local", "cpus": 2})
     meet = f"touch {project.trace}/{{n}}; until [ $(ls {project.trace} | wc -l) -ge 2 ]; do sleep 0.02; done"
@@ -66,3 +73,27 @@ def test_readers_see_no_cache_of_another_that_runs_at_the_same_time_or_in_the_sa
     assert (project.root / "rows/r0/read/data").read_text() == "x\n"
     assert project.collection()["complete_baseline"] and not list(project.root.rglob("cache-*"))
     assert not list(project.root.glob("ops/views/*/own/*/* spare"))
+
+
+def test_a_row_on_several_nodes_is_given_a_view_too(project):
+    reader = {"id": "r{n}", "matrix": {"n": [1, 2]}, "command": "ls ${prep:stdout.log}", "optional": True}
+    project.manifest({"id": "prep", "command": "true"}, reader | {"resources": {"nodes": 2}})
+    project.run()
+    run = Run.open(project.root)
+    folder = run.row_dir("prep").absolute()
+    assert list(views_of(run, run.rows["r1"], {"${prep:stdout.log}": f"{folder}/stdout.log"}, "s02.1")) == [str(folder)]
+
+
+def test_without_hard_links_a_view_is_made_of_symbolic_ones(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EPERM, "no hard links")
+
+    folder, view = tmp_path / "rows/prep", tmp_path / "views/prep"
+    (folder / "ds").mkdir(parents=True)
+    (folder / "ds/data").write_text("x")
+    monkeypatch.setattr(os, "link", refuse)
+    values = {"${prep:ds}": f"{folder}/ds"}
+    Views(None).make({str(folder): str(view)}, values)
+    assert values == {"${prep:ds}": f"{view}/ds"} and (view / "ds/data").samefile(folder / "ds/data")
+    (view / "ds/cache").touch()
+    assert os.listdir(folder / "ds") == ["data"]

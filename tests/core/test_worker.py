@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalshard.model.spec import SpecService
+from evalshard.worker import slots
 from evalshard.worker.credentials import Mask, credentials, within_reach
 from project import wait_until
 
@@ -169,8 +170,8 @@ def test_the_password_in_an_address_is_a_credential_whatever_its_variable_is_cal
         assert found == {"s3cr3t-0123456", "s3cr3t-6543210"}
 
 
-def ranks(worker, script):
-    worker.prepare(script, nodes=2, gpus=4)
+def ranks(worker, script, **more):
+    worker.prepare(script, nodes=2, gpus=4, **more)
     return [worker.start(NODE_RANK=str(rank), MASTER_ADDR="localhost") for rank in (0, 1)]
 
 
@@ -180,6 +181,20 @@ def test_every_rank_gets_the_rendezvous_and_leaves_its_logs(worker):
     first, second = worker.text("stdout.log").split(), worker.text("stdout.rank1.log").split()
     assert (first[:6], second) == (["0", "2", "2", "4", "4", "localhost"], ["1", *first[1:]])
     assert "stdout.rank1.log" in worker.result()["artifacts"]
+
+
+def test_the_ranks_of_a_row_share_one_view_of_its_producer(worker):
+    folder, view = worker.folder / "rows/prep", worker.folder / "views/prep"
+    folder.mkdir(parents=True)
+    (folder / "data").touch()
+    read = slots.slot("${prep:.}")
+    # Rank 0 ends first, and rank 1 still needs the view after that.
+    script = f"""touch {read}/from-$NODE_RANK; until [ -e {read}/from-$((1 - NODE_RANK)) ]; do sleep 0.02; done
+        sleep 0.$((3 * NODE_RANK)); ls {read}; ls {folder}"""
+    started = ranks(worker, script, timeout_s=20, inputs={"${prep:.}": str(folder)}, views={str(folder): str(view)})
+    assert [process.wait() for process in started] == [0, 0]
+    assert worker.text("stdout.log") == worker.text("stdout.rank1.log") == "data\nfrom-0\nfrom-1\ndata\n"
+    assert os.listdir(view.parent) == ["prep"] and os.listdir(view) == ["data"]
 
 
 @pytest.mark.parametrize("rank_zero", ["exit 0", "sleep 300"])

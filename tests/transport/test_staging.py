@@ -148,8 +148,9 @@ def test_an_ignored_path_in_a_command_is_pointed_out(frozen):
     assert stager.unstaged_paths([row]) == ["private.txt"]
 
 
-def test_readers_that_share_a_job_do_not_see_each_others_caches(project, tmp_path):
-    reader = {"id": "r{n}", "matrix": {"n": [1, 2]}, "shell": "touch ${prep:ds}/cache-{n}; ls ${prep:ds}"}
+@pytest.mark.parametrize("folder", ["${prep:ds}", "${pre*:ds}"])
+def test_readers_that_share_a_job_do_not_see_each_others_caches(project, tmp_path, folder):
+    reader = {"id": "r{n}", "matrix": {"n": [1, 2]}, "shell": f"touch {folder}/cache-{{n}}; ls {folder}"}
     project.manifest({"id": "prep", "shell": "mkdir {row_dir}/ds; touch {row_dir}/ds/data"}, reader)
     project.run()
     run, disk = Run.open(project.root), store_in(tmp_path, packed=True)

@@ -95,8 +95,7 @@ class Readiness:
         """The producer and file of each `${ROW:FILE}`, and of each passed row that a `${GLOB:FILE}` matches."""
         if not row.globbed:
             return row.inputs
-        matched = ((each, file) for producers, file in row.gathered.values() for each in producers)
-        return row.inputs + [(each, file) for each, file in matched if self.run.history.outcome(each) == "passed"]
+        return row.inputs + [each for each in row.gathered_files if self.run.history.outcome(each[0]) == "passed"]
 
     def _find(self, producer: str, file: str) -> str | None:
         output = self._output(producer)

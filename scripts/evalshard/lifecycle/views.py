@@ -12,12 +12,11 @@ def views_of(run: Run, row: Row, inputs: Mapping[str, str], attempt_name: str) -
 
     `inputs` has the path of each `${ROW:FILE}` of the attempt.
     """
-    found = {}
-    # The ranks of one row may pass each other files beside their input.
-    for producer, file in row.inputs if row.size.nodes == 1 else ():
+    found, home = {}, ""
+    for producer, file in row.inputs + row.gathered_files:
         path = inputs.get(input_name(producer, file))
         if path and len(run.consumers.get(producer, ())) > 1:
-            home = run.layout.views(attempt_name).absolute().parent / "own"
+            home = home or str(run.layout.views(attempt_name).absolute().parent / "own")
             found[_folder_of(run, producer, path)] = f"{home}/{row.id}/{producer}"
     return found
 

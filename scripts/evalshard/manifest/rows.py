@@ -197,6 +197,11 @@ class Row(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
         return [each for each in self._references if each[0] not in self.globbed] if self.depends_on else []
 
     @property
+    def gathered_files(self) -> list[tuple[str, str]]:
+        """The producer and file of each row that a `${GLOB:FILE}` matches."""
+        return [(each, file) for producers, file in self.gathered.values() for each in producers]
+
+    @property
     def _references(self) -> list[tuple[str, str]]:
         names = [name for text in self.texts for name in slots.names(text)]
         return [name[2:-1].partition(":")[::2] for name in names if name.startswith("${")]

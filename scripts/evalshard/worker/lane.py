@@ -58,13 +58,14 @@ class Lane:
         # Whether the job's container has lost a process to memory during the row that ran last, and not its command.
         self.saw_other_kill = False
         self.search = shared.search
-        self.result_files, self.views = ResultFiles(), Views()
+        self.result_files = ResultFiles()
         self.host = os.uname().nodename
         self.longest_s = 0.0
         self.brake = Brake(spec["repeat_limit"])
         self.group = memory.own_group()
         self.group_kills = memory.oom_kills(self.group)
         self.peers = Peers(spec, lambda: self.launcher.stopping) if spec["nodes"] > 1 else None
+        self.views = Views(self.peers.rank if self.peers else None)
         self.preemption = None
         if spec["asks_slurm"]:
             from .slurm import PreemptionCheck  # Imported here, so that other jobs start faster.
@@ -167,7 +168,7 @@ class Lane:
         if self.preemption:
             self.preemption.after_row(argv)
         duration_s, finished_at = time.monotonic() - began, evidence.now()
-        if "views" in row:
+        if "views" in row and not self.peers:
             self.views.remove(row["views"])
         if self.turns and not block_reason and (spoiled := self.spoiled(alone)):
             inventory(folder, logs)
@@ -184,6 +185,9 @@ class Lane:
             for fd in logs:
                 os.fsync(fd)  # Rank 0 digests these from another node.
             ending = self.peers.join(ending)
+            # Only rank 0 knows when all ranks have ended.
+            if "views" in row and not rank:
+                self.views.remove(row["views"])
             duration_s, finished_at = time.monotonic() - began, evidence.now()
         self.inputs.note(row["id"], inputs_before)
         if self.guard:

@@ -1,8 +1,9 @@
-"""Gives a row its own view of a producer's folder: hard links to the recorded files, and none that others added."""
+"""Gives a row its own view of a producer's folder: links to the recorded files, and none that others added."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 from collections.abc import Mapping
@@ -13,34 +14,49 @@ from . import evidence
 class Views:
     """The views of one lane. One that a row has left as it was goes to the next row, since linking takes a while."""
 
-    def __init__(self) -> None:
+    def __init__(self, rank: int | None) -> None:
+        """`rank` is given if the row spans nodes. Its ranks share one view, so that they can pass each other files."""
+        self._rank = rank
         # By a producer's folder: the inode of each path in its view, and where that view waits while no row has it.
         self._contents: dict[str, dict[str, int]] = {}
         self._spare: dict[str, str] = {}
 
     def make(self, views: Mapping[str, str], values: dict[str, str]) -> None:
         """Make the view of each folder, and lead the `values` of the row's placeholders there."""
+        by_producer = {}
         for folder, view in views.items():
-            _clear(view)
-            try:
-                os.makedirs(os.path.dirname(view), exist_ok=True)
-                if folder in self._spare:
-                    os.rename(self._spare.pop(folder), view)
-                else:
-                    _link(folder, view)
-                    self._contents[folder] = _contents(view)
-            except OSError:
-                _clear(view)  # The folder is read-only or has no hard links, so the row reads the folder itself.
-                continue
-            inside = {name: path for name, path in values.items() if f"{path}/".startswith(f"{folder}/")}
-            values.update({name: view + path[len(folder) :] for name, path in inside.items()})
+            # If no links can be made, the row reads the folder itself.
+            with contextlib.suppress(OSError):
+                self._make(folder, view)
+                by_producer[os.path.basename(view)] = folder, view
+        for name, path in values.items():
+            if name.startswith("${") and (made := by_producer.get(name[2:].partition(":")[0])):
+                values[name] = made[1] + path[len(made[0]) :]
+
+    def _make(self, folder: str, view: str) -> None:
+        own = view if self._rank is None else f"{view} rank {self._rank}"
+        _clear(own)
+        os.makedirs(os.path.dirname(view), exist_ok=True)
+        try:
+            if folder in self._spare:
+                os.rename(self._spare.pop(folder), own)
+            else:
+                _link(folder, own)
+                self._contents[folder] = _contents(own)
+            if own != view:
+                os.rename(own, view)
+        except OSError as error:
+            _clear(own)
+            # These two mean that another rank has made the view first.
+            if own == view or error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
 
     def remove(self, views: Mapping[str, str]) -> None:
         """Take the views away, with what the row added. A link stays, since its output may name the paths it read."""
         for folder, view in views.items():
             if os.path.isdir(view):
                 with contextlib.suppress(OSError):
-                    if _contents(view) == self._contents[folder]:
+                    if _contents(view) == self._contents.get(folder):
                         # The name has a space, so it cannot be another producer's.
                         os.rename(view, f"{view} spare")
                         self._spare[folder] = f"{view} spare"
@@ -65,7 +81,13 @@ def _link(folder: str, view: str) -> None:
     for parent in set(map(os.path.dirname, targets.values())) - {view}:
         os.makedirs(parent, exist_ok=True)
     for source, target in targets.items():
-        os.link(source, target, follow_symlinks=False)
+        try:
+            os.link(source, target, follow_symlinks=False)
+        except OSError:
+            if not os.access(folder, os.W_OK):
+                raise  # No row can add a file to this folder, so none needs a view.
+            # Not a copy, since a row that changes a recorded file must be noticed.
+            os.symlink(os.path.relpath(source, os.path.dirname(target)), target)
 
 
 def _contents(folder: str, prefix: str = "") -> dict[str, int]:
