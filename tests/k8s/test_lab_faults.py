@@ -143,7 +143,10 @@ def test_a_pod_that_cannot_start_says_why_and_blocks_only_if_that_lasts(remote):
 
     assert code == 1
     for row_id in ("late", "nowhere"):
-        assert (remote.result(row_id)["outcome"], remote.result(row_id)["attempt"]) == ("passed", 1)
+        assert remote.result(row_id)["outcome"] == "passed"
+    # Waiting costs no attempt. But the kubelet rejects the pod if the scheduler saw the node's new label before it did.
+    assert endings(remote, "late") == [("", "")]
+    assert [each for each in endings(remote, "nowhere") if not each[1].startswith("NodeAffinity:")] == [("", "")]
     for row_id, why in {
         "never": "ImagePullBackOff",
         "pythonless": "python9",
