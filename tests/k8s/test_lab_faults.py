@@ -144,7 +144,7 @@ def test_a_pod_that_cannot_start_says_why_and_blocks_only_if_that_lasts(remote):
     assert code == 1
     for row_id in ("late", "nowhere"):
         assert remote.result(row_id)["outcome"] == "passed"
-    # Waiting costs no attempt. But the kubelet rejects the pod if the scheduler saw the node's new label before it did.
+    # Waiting uses no attempt. A kubelet that has not yet seen its node's new label rejects the pod, and that uses one.
     assert endings(remote, "late") == [("", "")]
     assert [each for each in endings(remote, "nowhere") if not each[1].startswith("NodeAffinity:")] == [("", "")]
     for row_id, why in {
