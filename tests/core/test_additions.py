@@ -84,16 +84,49 @@ def test_a_row_on_several_nodes_is_given_a_view_too(project):
     assert list(views_of(run, run.rows["r1"], {"${prep:stdout.log}": f"{folder}/stdout.log"}, "s02.1")) == [str(folder)]
 
 
-def test_without_hard_links_a_view_is_made_of_symbolic_ones(tmp_path, monkeypatch):
-    def refuse(*_, **__):
-        raise OSError(errno.EPERM, "no hard links")
+def refuse(*_, **__):
+    raise OSError(errno.EPERM, "no links")
 
-    folder, view = tmp_path / "rows/prep", tmp_path / "views/prep"
-    (folder / "ds").mkdir(parents=True)
-    (folder / "ds/data").write_text("x")
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "rows/prep/ds").mkdir(parents=True)
+    (tmp_path / "rows/prep/ds/data").write_text("x")
+    return tmp_path / "rows/prep"
+
+
+def test_without_hard_links_a_view_is_made_of_symbolic_ones(folder, tmp_path, monkeypatch):
+    view, values = tmp_path / "views/prep", {"${prep:ds}": f"{folder}/ds"}
     monkeypatch.setattr(os, "link", refuse)
-    values = {"${prep:ds}": f"{folder}/ds"}
     Views(None).make({str(folder): str(view)}, values)
     assert values == {"${prep:ds}": f"{view}/ds"} and (view / "ds/data").samefile(folder / "ds/data")
     (view / "ds/cache").touch()
     assert os.listdir(folder / "ds") == ["data"]
+
+
+def test_without_any_links_each_reader_gets_a_fresh_copy(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "link", refuse)
+    monkeypatch.setattr(os, "symlink", refuse)
+    views = Views(None)
+    for reader, writes in (("r1", "data"), ("r2", "cache"), ("r3", "data")):
+        view, values = tmp_path / "views" / reader / "prep", {"${prep:ds}": f"{folder}/ds"}
+        views.make({str(folder): str(view)}, values)
+        assert values == {"${prep:ds}": f"{view}/ds"}
+        assert {path.name: path.read_text() for path in (view / "ds").iterdir()} == {"data": "x"}
+        (view / "ds" / writes).write_text(reader)
+        views.remove({str(folder): str(view)})
+    assert {path.name: path.read_text() for path in (folder / "ds").iterdir()} == {"data": "x"}
+
+
+def test_a_row_whose_view_cannot_be_made_is_blocked(folder, worker):
+    (worker.folder / "views").touch()
+    result = worker.run("true", views={str(folder): str(worker.folder / "views/prep")})
+    assert result["outcome"] == "blocked" and f"its own view of {folder}: File exists" in result["detail"]
+
+
+def test_a_read_only_producer_needs_no_view(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "link", refuse)
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)
+    values = {"${prep:ds}": f"{folder}/ds"}
+    assert not Views(None).make({str(folder): str(tmp_path / "views/prep")}, values)
+    assert values == {"${prep:ds}": f"{folder}/ds"}

@@ -142,7 +142,7 @@ class Lane:
         if row["id"] in self.spec["state_dirs"]:
             values[slots.STATE_DIR] = state_dir.prepare(self.spec, row["id"], rank, self.inputs.fingerprints(paths))
         if "views" in row:
-            self.views.make(row["views"], values)
+            block_reason = block_reason or self.views.make(row["views"], values)
         redirected = self.guard.before_row(row) if self.guard else row
         if self.services:
             redirected = {**redirected, "env": {**self.services.env(), **redirected.get("env", {})}}

@@ -21,17 +21,24 @@ class Views:
         self._contents: dict[str, dict[str, int]] = {}
         self._spare: dict[str, str] = {}
 
-    def make(self, views: Mapping[str, str], values: dict[str, str]) -> None:
-        """Make the view of each folder, and lead the `values` of the row's placeholders there."""
+    def make(self, views: Mapping[str, str], values: dict[str, str]) -> str:
+        """Make the view of each folder, and lead the `values` of the row's placeholders there.
+
+        Returns why the row must not run, or nothing if it may.
+        """
         by_producer = {}
         for folder, view in views.items():
-            # If no links can be made, the row reads the folder itself.
-            with contextlib.suppress(OSError):
+            try:
                 self._make(folder, view)
                 by_producer[os.path.basename(view)] = folder, view
+            except OSError as error:
+                # No row can add a file to a read-only folder, so it is safe to read without a view.
+                if os.access(folder, os.W_OK):
+                    return f"cannot make its own view of {folder}: {error.strerror}"
         for name, path in values.items():
             if name.startswith("${") and (made := by_producer.get(name[2:].partition(":")[0])):
                 values[name] = made[1] + path[len(made[0]) :]
+        return ""
 
     def _make(self, folder: str, view: str) -> None:
         own = view if self._rank is None else f"{view} rank {self._rank}"
@@ -40,8 +47,8 @@ class Views:
         try:
             if folder in self._spare:
                 os.rename(self._spare.pop(folder), own)
-            else:
-                _link(folder, own)
+            elif _fill(folder, own):
+                # A view with copies is never passed on, since the row may have changed them.
                 self._contents[folder] = _contents(own)
             if own != view:
                 os.rename(own, view)
@@ -69,7 +76,8 @@ class Views:
             _clear(self._spare.popitem()[1])
 
 
-def _link(folder: str, view: str) -> None:
+def _fill(folder: str, view: str) -> bool:
+    """Put the producer's recorded files in a new view. Returns whether they are all links."""
     os.mkdir(view, 0o700)
     found = evidence.entries(folder)
     recorded = set(found)
@@ -80,14 +88,21 @@ def _link(folder: str, view: str) -> None:
     targets = {found[name].path: view + found[name].path[len(folder) :] for name in recorded}
     for parent in set(map(os.path.dirname, targets.values())) - {view}:
         os.makedirs(parent, exist_ok=True)
+    all_linked = True
     for source, target in targets.items():
         try:
             os.link(source, target, follow_symlinks=False)
         except OSError:
             if not os.access(folder, os.W_OK):
-                raise  # No row can add a file to this folder, so none needs a view.
-            # Not a copy, since a row that changes a recorded file must be noticed.
-            os.symlink(os.path.relpath(source, os.path.dirname(target)), target)
+                raise
+            try:
+                os.symlink(os.path.relpath(source, os.path.dirname(target)), target)
+            except OSError:
+                import shutil  # Imported here, so that other jobs start faster.
+
+                shutil.copy(source, target)
+                all_linked = False
+    return all_linked
 
 
 def _contents(folder: str, prefix: str = "") -> dict[str, int]:
