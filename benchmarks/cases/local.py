@@ -6,6 +6,7 @@ from pathlib import Path
 from harness import BIN, LAST_RELEASE, Bench, commit_all, installed, peers, project, snakemake, timed
 
 CORES = "2"
+KEYS = {f"KEY{number}_TOKEN": f"bench-{number}-0123456789abcdef" for number in range(3)}
 TUNED = [
     "--cores",
     CORES,
@@ -45,6 +46,15 @@ def echo_project(folder: Path, rows: int) -> Path:
 
 def ours(rows: int, folder: Path, *arguments: str) -> float:
     return snakemake(echo_project(folder, rows), "--cores", CORES, *arguments)
+
+
+def with_credentials(bench: Bench) -> None:
+    """Most users have some in their environment, and then every file is searched for them."""
+
+    def searched(folder: Path) -> float:
+        return snakemake(echo_project(folder, 10_000), "--cores", CORES, env=KEYS)
+
+    bench.compare("10,000 /bin/echo rows", {"no credential": partial(ours, 10_000), "three credentials": searched})
 
 
 def piped(command: str, rows: int, folder: Path) -> float:
@@ -93,6 +103,7 @@ def run(bench: Bench) -> None:
     xargs = partial(piped, "xargs -P2 -n1 /bin/echo > /dev/null")
     many = {"evalshard": ours, "xargs -P2, keeps nothing": xargs, "GNU parallel": parallel, "HyperQueue": hyperqueue}
     bench.compare("10,000 /bin/echo rows", {name: partial(each, 10_000) for name, each in many.items()})
+    with_credentials(bench)
     few = {"evalshard": ours, "GNU parallel": parallel, "rule-per-row Snakemake": rule_per_row}
     bench.compare("1,000 /bin/echo rows", {name: partial(each, 1_000) for name, each in few.items()})
     bench.compare(

@@ -7,10 +7,9 @@ import tempfile
 from pathlib import Path
 
 import yaml
-from cases.local import echo_project
+from cases.local import KEYS, echo_project
 from harness import BIN, ENVIRON, Bench, project, snakemake, timed
 
-KEYS = {f"KEY{number}_TOKEN": f"bench-{number}-0123456789abcdef" for number in range(3)}
 SIZES = (10_000, 100_000)
 
 

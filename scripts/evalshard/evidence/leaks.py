@@ -6,7 +6,6 @@ The workers search for the values that they had, and the driver for those that i
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from copy import copy
 from itertools import chain
 from typing import NamedTuple
 
@@ -107,8 +106,7 @@ def _search(run: Run, secrets: Mapping[str, str], known: Mapping[str, str]) -> I
         path = evidence.printable(entry.path[len(root) + 1 :])
         try:
             if not path.startswith("rows/") or entry.inode() not in answers:
-                # A copy, since a scanner counts what it has unpacked of one file, and threads may call this.
-                answers[entry.inode()] = copy(searcher).in_file(entry.path)
+                answers[entry.inode()] = searcher.in_file(entry.path)
         except FileNotFoundError:
             return []
         except (Unsearchable, PermissionError) as error:

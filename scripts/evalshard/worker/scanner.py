@@ -15,7 +15,8 @@ from typing import IO, Any
 
 from .credentials import spellings
 
-CHUNK = 1 << 20
+# Asking for more makes each read of a small file map and unmap memory.
+CHUNK = 1 << 16
 MAX_DEPTH = 8
 # An archive may unpack to this many times its size, or to the floor if that is more.
 MAX_RATIO, UNPACKED_FLOOR = 200, 4 << 30
@@ -37,7 +38,7 @@ class TooLarge(Unsearchable):
 
 
 class Scanner:
-    """Needs only the standard library. The driver's subclass is faster, and also reads Zstandard."""
+    """Needs only the standard library, and threads may share one. The driver's subclass also reads Zstandard."""
 
     streams: dict[bytes, str] = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma", ZSTD: "compression.zstd"}
     zip_module = "zipfile"
@@ -46,45 +47,46 @@ class Scanner:
         pairs = [(text, name) for name, value in sorted(secrets.items()) for text in spellings(value)]
         self._pairs = pairs
         self.overlap = max((len(text) for text, _ in pairs), default=0)
-        self._budget = 0
 
     def in_bytes(self, data: bytes) -> set[str]:
         return {name for text, name in self._pairs if text in data}
 
     def in_file(self, path: str) -> set[str]:
         """The credentials that a file holds. Raises `Unsearchable` if it shows none but was not wholly searched."""
-        with open(path, "rb", buffering=0) as file:
-            head = file.read(CHUNK)
-            found = self._in_stream(head, file)
-            if _is_archive(head):
-                self._budget = max(UNPACKED_FLOOR, MAX_RATIO * file.tell())
-                file.seek(0)
-                try:
-                    self._unpack(head, io.BufferedReader(file), found, 1)
-                except Unsearchable:
-                    if not found:
-                        raise
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            found, tail = set(), b""
+            head = chunk = os.read(fd, CHUNK)
+            while chunk:
+                found |= self.in_bytes(data := tail + chunk)
+                tail, chunk = data[-self.overlap :], os.read(fd, CHUNK)
+            if head and _is_archive(head):
+                self._in_archive(head, fd, found)
+        finally:
+            os.close(fd)
         return found
 
-    def _in_stream(self, chunk: bytes, stream: IO[bytes]) -> set[str]:
-        found, tail = set(), b""
-        while chunk:
-            found |= self.in_bytes(tail + chunk)
-            tail = chunk[-self.overlap :]
-            chunk = stream.read(CHUNK)
-        return found
+    def _in_archive(self, head: bytes, fd: int, found: set[str]) -> None:
+        unpacking = _Unpacking(found, os.fstat(fd).st_size)
+        os.lseek(fd, 0, os.SEEK_SET)
+        with open(fd, "rb", closefd=False) as file:
+            try:
+                self._unpack(head, file, unpacking, 1)
+            except Unsearchable:
+                if not found:
+                    raise
 
-    def _unpack(self, head: bytes, stream: IO[bytes], found: set[str], depth: int) -> None:
+    def _unpack(self, head: bytes, stream: IO[bytes], unpacking: _Unpacking, depth: int) -> None:
         """Search an archive as far as it can be read, since a truncated one may still hold a credential."""
         if depth > MAX_DEPTH:
             raise TooLarge(f"holds archives nested more than {MAX_DEPTH} deep")
         with _as_far_as_readable():
             for open_member in self._members(head, stream):
                 with _as_far_as_readable():
-                    tapped = io.BufferedReader(_Tap(open_member(), self, found), 1 << 16)
+                    tapped = io.BufferedReader(_Tap(open_member(), self, unpacking), CHUNK)
                     inner = tapped.peek(512)
                     if _is_archive(inner):
-                        self._unpack(inner, tapped, found, depth + 1)
+                        self._unpack(inner, tapped, unpacking, depth + 1)
                     while tapped.read1(CHUNK):
                         pass
 
@@ -101,6 +103,13 @@ class Scanner:
             with import_module("tarfile").open(fileobj=stream, mode="r|") as tar:
                 yield from (partial(tar.extractfile, info) for info in tar if info.isfile())
 
+
+class _Unpacking:
+    """What has been found in one file, and how much more of it may be unpacked."""
+
+    def __init__(self, found: set[str], file_size: int) -> None:
+        self.found, self._budget = found, max(UNPACKED_FLOOR, MAX_RATIO * file_size)
+
     def spend(self, size: int) -> None:
         self._budget -= size
         if self._budget < 0:
@@ -110,8 +119,8 @@ class Scanner:
 class _Tap(io.RawIOBase):
     """Searches all that is read through it."""
 
-    def __init__(self, source: Any, scanner: Scanner, found: set[str]) -> None:
-        self._source, self._scanner, self._found, self._tail = source, scanner, found, b""
+    def __init__(self, source: Any, scanner: Scanner, unpacking: _Unpacking) -> None:
+        self._source, self._scanner, self._unpacking, self._tail = source, scanner, unpacking, b""
 
     def readable(self) -> bool:
         return True
@@ -119,8 +128,8 @@ class _Tap(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         # Read in small steps, so that an error near the end of a damaged stream does not hide what came before it.
         chunk = self._source.read1(len(buffer))
-        self._scanner.spend(len(chunk))
-        self._found |= self._scanner.in_bytes(self._tail + chunk)
+        self._unpacking.spend(len(chunk))
+        self._unpacking.found |= self._scanner.in_bytes(self._tail + chunk)
         self._tail = (self._tail + chunk)[-self._scanner.overlap :]
         buffer[: len(chunk)] = chunk
         return len(chunk)
