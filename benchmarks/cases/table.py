@@ -28,11 +28,9 @@ ROWS = {
     "shell": WRITE,
     "scores": "scores.json",
 }
-# Whether the page's one line shows this many scores. The last result adds two, since it completes the average.
-SHOWS = """(number) => {
-    const cells = [...document.querySelectorAll("#scores tbody td.number > :first-child")];
-    return cells.filter((each) => each.textContent !== "missing").length >= number;
-}"""
+# Whether the page shows this many complete cells. The last result adds two, since it completes the average.
+SHOWS = '(number) => document.querySelectorAll("#scores tbody td.number:not(.incomplete, .quiet)").length >= number'
+NEWEST = '(document.querySelector("#latest tbody a")?.textContent ?? "")'
 
 
 def run(bench: Bench) -> None:
@@ -42,8 +40,11 @@ def run(bench: Bench) -> None:
         snakemake(project(folder, ROWS, table={"repeats": ["seed"], "x": "step"}))
         _print_table(bench, folder, "seeds as repeats")
         time_reports(bench, folder / "runs/evals")
-        _watch_one_more_step(bench, folder)
+        _watch_one_more_step(bench, folder, "each with its own cell", {"x": "step"})
         _print_table(bench, folder, "a cell for each row")
+        _watch_one_more_step(bench, folder, f"in {TASKS} cells", {"repeats": ["step", "seed"]})
+        new_metric = WRITE.replace("acc", "metric{task}")
+        _watch_one_more_step(bench, folder, "each result with a new metric", {"x": "step"}, new_metric, tasks=3)
     checkpoints(bench)
 
 
@@ -58,18 +59,21 @@ def _print_table(bench: Bench, folder: Path, layout: str) -> None:
     )
 
 
-def _watch_one_more_step(bench: Bench, folder: Path) -> None:
-    """Grow the run by a row for each task, give every row its own cell, and time each new result's way to the page."""
-    gates = folder.with_name("gates")
-    gates.mkdir()
-    common = {"inputs": {"ignore": [str(gates)]}}
+def _watch_one_more_step(
+    bench: Bench, folder: Path, work: str, table: dict[str, Any], write: str = WRITE, tasks: int = TASKS
+) -> None:
+    """Grow the run by a row for each task, and time each new result's way to the page."""
+    gates, manifest = folder.with_name("gates"), folder / "evals.yaml"
+    gates.mkdir(exist_ok=True)
+    (gates / "waiting").unlink(missing_ok=True)
+    rows = yaml.safe_load(manifest.read_text())["rows"]
+    step, common = STEPS + len(rows) // 2, {"inputs": {"ignore": [str(gates)]}}
     wait = f"touch {gates}/waiting; until rm {gates}/next 2> /dev/null; do sleep 0.05; done"
-    step = ROWS | {"matrix": ROWS["matrix"] | {"step": [STEPS], "seed": [0]}, "shell": f"{wait}; {WRITE}"}
+    matrix = {"step": [step], "task": {"range": [0, tasks]}, "seed": [0]}
+    rows.append(ROWS | common | {"matrix": matrix, "shell": f"{wait}; {write}"})
     # This row keeps the run going until the last result has been seen.
-    last = {"id": "last", "after": [f"{STEPS}-*"], "shell": wait}
-    (folder / "evals.yaml").write_text(
-        yaml.dump({"table": {"x": "step"}, "rows": [ROWS, step | common, last | common]})
-    )
+    rows.append(common | {"id": f"last-{step}", "after": [f"{step}-*"], "shell": wait})
+    manifest.write_text(yaml.dump({"table": table, "rows": rows}, Dumper=yaml.CSafeDumper))
     with _started([BIN / "snakemake", "--profile", "profiles/local"], folder, subprocess.DEVNULL) as driver:
         while not (gates / "waiting").exists():
             if driver.poll() is not None:
@@ -77,25 +81,28 @@ def _watch_one_more_step(bench: Bench, folder: Path) -> None:
             time.sleep(0.1)
         with _viewer(folder) as (process, address, page):
             began = time.perf_counter()
-            page.goto(f"{address}#scores.step={STEPS}")
+            page.goto(f"{address}#scores.step={step}")
             page.wait_for_selector("#scores tbody td")
-            load_s, delays = time.perf_counter() - began, []
+            load_s, listed, tabled = time.perf_counter() - began, [], []
             cpu_s = sum(process.cpu_times()[:2])
-            for number in range(1, TASKS + 1):
+            for number in range(1, tasks + 1):
                 # Pauses of different lengths let the results come at any point between two of the page's requests.
                 time.sleep(1 + number / 13)
-                began = time.perf_counter()
+                newest, began = page.evaluate(NEWEST), time.perf_counter()
                 (gates / "next").touch()
+                page.wait_for_function(f"(before) => {NEWEST} !== before", arg=newest, polling=20)
+                listed.append(time.perf_counter() - began)
                 page.wait_for_function(SHOWS, arg=number + (number == TASKS), polling=20)
-                delays.append(time.perf_counter() - began)
+                tabled.append(time.perf_counter() - began)
             cpu_s = sum(process.cpu_times()[:2]) - cpu_s
         (gates / "next").touch()
         if driver.wait():
             raise RuntimeError(f"the driver exited {driver.returncode}")
-    work = f"the viewer on {STEPS * 100:,} rows, each with its own cell"
+    work = f"the viewer on {STEPS * 100:,} rows, {work}"
     bench.note(work, "opening the page", f"{load_s:.2f} s")
-    bench.note(work, "from a row's last step to its score on the page", _median(delays))
-    bench.note(work, "the viewer's CPU time for each result, with marks and trends", f"{cpu_s / TASKS:.3f} s")
+    bench.note(work, "from a row's last step to its score under Latest results", _median(listed))
+    bench.note(work, "to its cell of the table", _median(tabled))
+    bench.note(work, "the viewer's CPU time for each result, with marks and trends", f"{cpu_s / tasks:.3f} s")
 
 
 def checkpoints(bench: Bench) -> None:

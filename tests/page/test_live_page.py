@@ -89,6 +89,42 @@ def test_a_run_is_followed_from_start_to_finish_by_keyboard(project, view, visit
     expect(page.locator("#connection")).to_contain_text("The viewer does not answer")
 
 
+@pytest.mark.parametrize("width", [1280, 390])
+def test_a_result_shows_while_the_table_is_still_being_laid_out(project, view, visit, width):
+    wait = f"until [ -e '{project.trace}/{{metric}}' ]; do sleep 0.05; done"
+    row = {
+        "id": "{metric}-row",
+        "matrix": {"metric": ["acc", "bleu"]},
+        "shell": wait + """; echo '{"{metric}": 0.25}' > {row_dir}/s.json""",
+        "inputs": {"ignore": [str(project.trace)]},
+        "scores": "s.json",
+    }
+    project.manifest(row, project.traced("last", "end", after=["*-row"]))
+    project.site(local={"backend": "local", "cpus": 2})
+    driver = project.start()
+    wait_until((project.root / "ops/plan.json").exists)
+    page, held = visit(view(project.root).address, width), []
+    expect(page.locator("h1")).to_contain_text("0 of 3 rows done", **PATIENT)
+    expect(page.locator("#latest")).to_be_hidden()
+    page.route("**/table?*", lambda request: held.append(request))
+    for metric in ("acc", "bleu"):
+        project.open_gate(metric)
+        expect(page.locator("#latest tbody tr").first).to_contain_text(f"{metric} 0.25", **PATIENT)
+    assert column(page, "latest") == ["bleu-row", "acc-row"] and "0.25" not in page.inner_text("#scores")
+    assert page.locator("#latest td.note").first.is_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.screenshot(path=project.trace / "latest.png", full_page=True)
+    held[0].continue_()
+    expect(page.locator("#scores table")).to_contain_text("0.25", **PATIENT)
+    tab_to(page, "Latest")
+    page.keyboard.press("Enter")
+    tab_to(page, "bleu-row")
+    page.keyboard.press("Enter")
+    expect(page.locator("#row-scores")).to_contain_text("0.25", **PATIENT)
+    project.open_gate("end")
+    assert driver.wait() == 0
+
+
 def test_the_intervals_of_a_decision_are_charted_as_they_narrow(project, view, visit):
     # The eleventh row to start waits for the gate.
     count, gate = project.trace / "count", project.trace / "go"

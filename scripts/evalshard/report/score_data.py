@@ -1,17 +1,22 @@
 """The table of scores as the page's data: its cells, which of them compete, their rows, and the curves."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from evalshard.manifest.rows import Row
+from evalshard.manifest.table import Table
 from evalshard.report.columns import coded
 from evalshard.report.trend import Course
-from evalshard.scores.cell_text import basis, format_interval, remarks
+from evalshard.scores import metrics
+from evalshard.scores.cell_text import basis, format_interval, format_number, remarks
 from evalshard.scores.cells import Cell
 from evalshard.scores.curves import Curve, step_cautions
 from evalshard.scores.grid import LEGEND, UNTESTED, Grid, column_title
+from evalshard.scores.model import Score
+from evalshard.support.errors import abbreviate
 
+MOST_NAMED = 6
 # Without `table.x`, curves are drawn over an axis with such a name.
 _STEP_AXIS = re.compile(r"(.*_)?(steps?|ckpt|checkpoint|epoch|iter|iteration)", re.I)
 
@@ -58,6 +63,12 @@ def build(grid: Grid, row_place: Mapping[str, int]) -> dict[str, Any]:
 def of_cell(cell: Cell, row_place: Mapping[str, int]) -> tuple[Any, ...]:
     """What one cell has in the columns `value`, `interval`, `about` and `rows`."""
     return _rounded(cell.value), _interval(cell), _about(cell), _rows(cell, row_place)
+
+
+def of_row(scores: Iterable[Score], table: Table) -> str:
+    """The first of one row's scores, in words. Empty if the table shows none of them."""
+    shown = [each for each in scores if metrics.is_shown(each.metric, table)]
+    return abbreviate([f"{each.task} {each.metric} {format_number(each.value)}".strip() for each in shown], MOST_NAMED)
 
 
 def drawn_curves(grid: Grid) -> tuple[str, list[Curve]]:

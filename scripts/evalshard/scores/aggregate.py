@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Set
 from functools import cache
 from typing import Protocol, TypeVar
 
+from evalshard.decide.trial import trial_of
 from evalshard.evidence.identities import out_of_date
 from evalshard.manifest.rows import Row
 from evalshard.manifest.table import Merge, Table
@@ -44,25 +45,26 @@ def aggregate(
     missing = _rows_missing_scores(collected, scores) | outdated
     if not scores and not missing:
         return {}
-    rows: Mapping[str, Row] = run.rows
-    if is_stopped_early := run.history.has_skipped_rows:
-        from evalshard.scores import early_stop
-
-        rows = _without(rows, early_stop.unread_rows(run, scores))
+    is_stopped_early = run.history.has_skipped_rows
+    rows = _without(run.rows, rows_beyond_a_stop(run, scores) if is_stopped_early else set())
     members = members_of(rows.values(), group_of or group_rows(rows.values(), table))
     empty = _names_of_empty_cells(members, scores, missing) if missing else {}
-    cells = _described(dict(_cells(members, scores, empty, table)), table, run, collected.states)
-    if is_stopped_early:
-        early_stop.widen(run, cells, table)
-    return cells
+    cells = dict(_cells(members, scores, empty, table))
+    return _described(cells, table, run, collected.states, is_stopped_early=is_stopped_early)
 
 
 def aggregate_group(
-    collected: RowStates, scores: Mapping[str, list[Score]], row_group: RowGroup, rows: list[Row]
+    collected: RowStates,
+    scores: Mapping[str, list[Score]],
+    row_group: RowGroup,
+    rows: list[Row],
+    *,
+    is_stopped_early: bool,
 ) -> dict[Key, Cell]:
-    """The cells in which one group has scores. `scores` has only those that count, and no row is skipped."""
+    """The cells in which one group has scores. `scores` and `rows` have only those that count."""
     table, states = table_of(collected.run.plan), {row.id: collected.states[row.id] for row in rows}
-    return _described(dict(_cells({row_group: rows}, scores, {}, table)), table, collected.run, states)
+    cells = dict(_cells({row_group: rows}, scores, {}, table))
+    return _described(cells, table, collected.run, states, is_stopped_early=is_stopped_early)
 
 
 def _without(by_row: Mapping[str, T], row_ids: Set[str]) -> Mapping[str, T]:
@@ -84,7 +86,7 @@ def _cells(
     table: Table,
 ) -> Iterator[tuple[Key, Cell]]:
     """`empty` names the cells of the groups that have no scores but should."""
-    is_shown = cache(lambda metric: not metric or not table.metrics or metrics.matches(metric, table.metrics))
+    is_shown = cache(lambda metric: metrics.is_shown(metric, table))
     for row_group, rows in members.items():
         is_split = table.splits and len({axis_values(row, table.splits) for row in rows}) > 1
         named = _by_name(rows, scores) or {name: [] for name in empty.get(row_group, ())}
@@ -111,8 +113,10 @@ def _cell(rows: list[Row], scored: Scored, table: Table, merge: Merge | None = N
     return cell
 
 
-def _described(cells: dict[Key, Cell], table: Table, run: Run, states: Mapping[str, str]) -> dict[Key, Cell]:
-    """Give the cells their direction, and tell of their rows' failures and retries."""
+def _described(
+    cells: dict[Key, Cell], table: Table, run: Run, states: Mapping[str, str], *, is_stopped_early: bool
+) -> dict[Key, Cell]:
+    """Give the cells their direction, and tell of their rows' failures, retries and early stop."""
     direction = cache(lambda metric, stated, task: metrics.better_of(metric, stated, table, task))
     # A cell without scores takes the direction that a harness has stated for its metric elsewhere.
     stated = {key.metric: cell.scored[0][1].better for key, cell in cells.items() if cell.scored}
@@ -123,11 +127,28 @@ def _described(cells: dict[Key, Cell], table: Table, run: Run, states: Mapping[s
     if failed := {row_id for row_id, state in states.items() if state == "failed"}:
         for cell in cells.values():
             cell.failed = sum(row.id in failed for row, _ in cell.scored)
-    if retries := run.unmeasured_retries:
+    if counters := run.unmeasured_retry_counters:
         for cell in cells.values():
-            if number := sum(retries[row.id] for row in cell.members):
+            if number := sum(each.get(row.id, 0) for each in counters for row in cell.members):
                 cell.note(retries_note(number))
+    if is_stopped_early:
+        # Imported here, since it loads numpy.
+        from evalshard.scores.early_stop import widen
+
+        widen(run, cells, table)
     return cells
+
+
+def rows_beyond_a_stop(run: Run, scores: Mapping[str, list[Score]]) -> set[str]:
+    """The rows that lie beyond their candidate's stop, whether they were skipped or had run already.
+
+    `scores` has only those that count.
+    """
+    # Imported here, since it loads numpy.
+    from evalshard.scores.decision import Assessment
+
+    trial = trial_of(run)
+    return set(filter(Assessment(run, trial, scores).is_needless, trial.places)) if trial else set()
 
 
 def left_out_as_outdated(run: Run, scores: Mapping[str, list[Score]]) -> set[str]:

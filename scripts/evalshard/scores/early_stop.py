@@ -12,20 +12,11 @@ from statistics import fmean
 import numpy as np
 
 from evalshard.decide import betting
-from evalshard.decide.trial import trial_of
 from evalshard.manifest.table import Table
 from evalshard.scores.cells import Cell, Key
-from evalshard.scores.decision import Assessment, is_metric
+from evalshard.scores.decision import is_metric
 from evalshard.scores.intervals import ALPHA, UNBOUNDED, Bounds, on_scale
-from evalshard.scores.model import Score
 from evalshard.state.run import Run
-
-
-def unread_rows(run: Run, scores: Mapping[str, list[Score]]) -> set[str]:
-    """The rows that lie beyond their candidate's stop, whether they were skipped or had run already."""
-    if not (trial := trial_of(run)):
-        return set()
-    return set(filter(Assessment(run, trial, scores).is_needless, trial.places))
 
 
 def widen(run: Run, cells: Mapping[Key, Cell], table: Table) -> None:

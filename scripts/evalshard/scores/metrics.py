@@ -44,6 +44,10 @@ def matches(metric: str, globs: Iterable[str]) -> bool:
     return any(fnmatchcase(metric, glob) or fnmatchcase(metric.partition(",")[0], glob) for glob in globs)
 
 
+def is_shown(metric: str, table: Table) -> bool:
+    return not metric or not table.metrics or matches(metric, table.metrics)
+
+
 def unmatched(table: Table, scores: Iterable[list[Score]]) -> Iterator[str]:
     """A warning for each glob in the table that matches no metric.
 

@@ -295,7 +295,13 @@ class Run:
     @property
     def unmeasured_retries(self) -> Counter[str]:
         """How often each row went again after a failure that measured nothing, in a run that it reuses too."""
-        return self.history.unmeasured_retries + Counter(self.plan.reuse.unmeasured_retries if self.plan.reuse else {})
+        return sum(map(Counter, self.unmeasured_retry_counters), Counter())
+
+    @property
+    def unmeasured_retry_counters(self) -> list[Mapping[str, int]]:
+        """The parts of `unmeasured_retries` that are not empty. Looking up a few rows in them needs no copy."""
+        reused = self.plan.reuse.unmeasured_retries if self.plan.reuse else {}
+        return [each for each in (self.history.unmeasured_retries, reused) if each]
 
     def members(self, shard_id: str) -> tuple[str, ...]:
         if shard_id == UNPLACED:

@@ -1,7 +1,8 @@
-"""What the live page shows of one run. A result that changes only its own cells costs the same in any run.
+"""What the live page shows of one run.
 
 The page asks for all `data` once, and then for the `changes` since a place in the list of changed rows. Those bring the
-rows' cells, averages, marks and trends, and the rows and lines of a new checkpoint.
+rows' own scores, their cells, averages, marks and trends, and the rows and lines of a new checkpoint. A result costs
+the same there in a run of any size.
 
 If they say that the table is `behind`, the page asks for `table`, which brings the marks around a new best, the
 decision, the run's digests and, where its layout has changed, the whole table. It asks less often if that takes long.
@@ -19,10 +20,11 @@ from evalshard.live.scores import LiveScores
 from evalshard.manifest.rows import Row
 from evalshard.model.layout import Layout
 from evalshard.model.outcomes import RowResult
-from evalshard.report import decision_notes, page_data, row_details, scored
+from evalshard.report import decision_notes, page_data, row_details, score_data, scored
 from evalshard.report.causes import Causes
 from evalshard.report.columns import coded
 from evalshard.report.own_files import OwnFiles
+from evalshard.scores.cells import table_of
 from evalshard.scores.rows import overridden
 from evalshard.scores.standing import check
 from evalshard.scores.table import PENDING
@@ -105,6 +107,7 @@ class Board:
                 "since": len(self._changed),
                 "appended": [(row.id, row.axes) for row in self._rows[rows:]],
                 "rows": [(place[row_id], *self._row(row_id)) for row_id in row_ids],
+                "results": [(place[row_id], self._scores_in_words(row_id)) for row_id in row_ids],
                 "failures": page_data.causes(self._causes.ranked()) if self._failures_at > since else None,
             }
 
@@ -113,15 +116,19 @@ class Board:
             with self._lock:
                 if (board := self._scoreboard) and not self.is_outdated:
                     board.catch_up(self._scores)
-                copy = self._scores.frozen() if not board or board.is_outgrown else None
-            # A new table is made from a copy of the scores, so that `changes` need not wait for it.
-            board = Scoreboard(copy, self._row_place) if copy else board
+                has_work = not board or board.may_be_outgrown or _decision_basis(self._scores) != self._decided[0]
+                copy = self._scores.frozen() if has_work else None
+            # What takes a look at all rows is done on a copy of the scores, so that `changes` need not wait for it.
+            if copy and (not board or board.is_outgrown(copy)):
+                board = Scoreboard(copy, self._row_place)
+            if copy and (basis := _decision_basis(copy)) != self._decided[0]:
+                self._decided = basis, _decision(copy)
             assert board
             with self._lock:
                 self._scoreboard, is_new = board, board.name != table
                 if not self.is_outdated:
                     board.update(self._scores)
-                whole = {"epoch": self._name, "scores": board.first if is_new else None, "decision": self._decision()}
+                whole = {"epoch": self._name, "scores": board.first if is_new else None, "decision": self._decided[1]}
                 return whole | {"identities": page_data.identities(self.run)} | board.patch(0 if is_new else patched)
 
     def row(self, row_id: str) -> dict[str, Any]:
@@ -192,26 +199,15 @@ class Board:
         note = self.run.masked(page_data.failure_note(cause, row_id)) if cause else ""
         return self._states[row_id], note, cause.number if cause else None
 
+    def _scores_in_words(self, row_id: str) -> str:
+        return score_data.of_row(self._scores.scores.get(row_id, ()), table_of(self.run.plan))
+
     def _patch(self, table: str, patched: int) -> dict[str, Any]:
         """What has changed in the table that the page has, and whether it should ask for more."""
         board = self._scoreboard
         if not board or board.name != table:
             return {"behind": True}
         return board.patch(patched) | {"behind": board.is_behind or bool(self.run.history.decisions.opened)}
-
-    def _decision(self) -> dict[str, Any] | None:
-        """Where a `decide` stands, by all rows that have ended."""
-        run, scores = self.run, self._scores
-        known = len(scores.changed), run.history.decisions.opened
-        if known != self._decided[0] and (trial := trial_of(run)):
-            # Imported here, since they load numpy.
-            from evalshard.report.decision_chart import chart
-            from evalshard.scores.decision_evidence import assess
-
-            assessment = assess(run, trial, scores.scores, set(filter(scores.open_result, trial.places)))
-            sentences = list(decision_notes.in_words(run, assessment.answer()))
-            self._decided = known, {"sentences": sentences, "chart": chart(assessment)}
-        return self._decided[1]
 
     def _status(self) -> dict[str, Any]:
         run, counts = self.run, self._counts
@@ -230,6 +226,25 @@ class Board:
             "progress": {"counts": [(state, counts[state]) for state in states]}
             | self._jobs.describe(counts["queued"]),
         }
+
+
+def _decision_basis(scores: LiveScores) -> object:
+    """Changes whenever the decision may have. None if there is no decision."""
+    opened = scores.run.history.decisions.opened
+    return opened and (len(scores.changed), opened)
+
+
+def _decision(scores: LiveScores) -> dict[str, Any] | None:
+    """Where a `decide` stands, by all rows that have ended."""
+    if not (trial := trial_of(scores.run)):
+        return None
+    # Imported here, since they load numpy.
+    from evalshard.report.decision_chart import chart
+    from evalshard.scores.decision_evidence import assess
+
+    ended = {row_id for row_id, state in scores.states.items() if state not in (PENDING, "skipped")}
+    assessment = assess(scores.run, trial, scores.scores, ended)
+    return {"sentences": list(decision_notes.in_words(scores.run, assessment.answer())), "chart": chart(assessment)}
 
 
 def _stamp(root: Path) -> tuple[int, int] | None:

@@ -3,7 +3,8 @@
 `update` replaces the cells that new results belong to, with their averages, marks and trends, at a cost that does not
 depend on the run's size. It adds the lines of a new checkpoint too. A new best or a new rival changes the test of its
 whole column, so that waits for `catch_up`, as do cells of very many rows. Whatever else changes the table's layout or
-its warnings, such as the first result of a new task, needs a new `Scoreboard`.
+its warnings, such as the first result of a new task, needs a new `Scoreboard`. Until that is made, this one goes on
+with the cells that it has.
 """
 
 import math
@@ -12,12 +13,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from evalshard.live.outdated import OutdatedRows
+from evalshard.live.counted import CountedRows
 from evalshard.live.scores import LiveScores
 from evalshard.manifest.rows import Row
 from evalshard.report import score_data
 from evalshard.report.trend import Course, Point, Trend
-from evalshard.scores.aggregate import aggregate_group, left_out_as_outdated
+from evalshard.scores.aggregate import aggregate_group
 from evalshard.scores.averages import average_again
 from evalshard.scores.best import mark_best, mark_of
 from evalshard.scores.cells import Cell, Key, table_of
@@ -39,16 +40,16 @@ class Scoreboard:
         self.name, self._row_place = secrets.token_hex(8), row_place
         # The page's data as the table was made. `patch` gives all that has changed since.
         self.first = score_data.build(grid, row_place)
-        # Whether only a new table can show the results.
-        self.is_outgrown = False
-        self._outdated = OutdatedRows(run)
-        # The out-of-date rows that the table leaves out. It keeps them while it has no others to mix them with.
-        self._hidden = left_out_as_outdated(run, scores.scores)
-        self._shows_outdated = not (self._hidden or self._outdated.reasons.keys().isdisjoint(scores.scores))
+        # Whether only a new table can show all results.
+        self._is_outgrown = False
+        # Whether results have come that must not stand beside the out-of-date ones in this table.
+        self._would_mix = False
+        self._counted = CountedRows(scores)
         self._left_out = {name for names in scores.left_out.values() for name in names}
         self._rows_read, self._revisions_read = len(scores.changed), len(run.revisions)
-        self._group_of = group_rows(run.rows.values(), table_of(run.plan))
-        self._members = members_of(run.rows.values(), self._group_of)
+        rows = [row for row in run.rows.values() if row.id not in self._counted.beyond_a_stop]
+        self._group_of = group_rows(rows, table_of(run.plan))
+        self._members = members_of(rows, self._group_of)
 
         self._grid, self._new_lines = grid, NewLines(grid, self._members)
         self._cells: list[Cell] = []
@@ -81,8 +82,19 @@ class Scoreboard:
 
     @property
     def is_behind(self) -> bool:
-        is_stale = bool(self._stale_groups or self._stale_averages or self._unmarked)
-        return self.is_outgrown or is_stale or self._outdated.is_in_doubt
+        return self.may_be_outgrown or bool(self._stale_groups or self._stale_averages or self._unmarked)
+
+    @property
+    def may_be_outgrown(self) -> bool:
+        return self._is_outgrown or self._counted.is_in_doubt
+
+    def is_outgrown(self, scores: LiveScores) -> bool:
+        """This may look at all rows. Given a frozen copy of the scores, it can run beside `update`."""
+        if self._counted.is_in_doubt and not self._is_outgrown:
+            if not (counted := CountedRows(scores)).agrees_with(self._counted):
+                return True
+            self._counted = counted
+        return self._is_outgrown
 
     def patch(self, since: int) -> dict[str, Any]:
         changed = dict.fromkeys(self._changed[since:])
@@ -100,14 +112,16 @@ class Scoreboard:
         """Any revisions since the last call must only have appended rows."""
         revisions, self._revisions_read = scores.run.revisions[self._revisions_read :], len(scores.run.revisions)
         appended = [row for revision in revisions for row in revision.rows if row.selection == "selected"]
-        if appended and not self.is_outgrown:
+        if appended and not self._is_outgrown:
             self._append(scores, appended)
         row_ids, self._rows_read = scores.changed[self._rows_read :], len(scores.changed)
-        self.is_outgrown = self.is_outgrown or any(self._affects_whole_table(scores, each) for each in row_ids)
-        if self.is_outgrown:
+        self._would_mix |= self._counted.shows_outdated and any(each in scores.scores for each in row_ids)
+        self._is_outgrown |= self._would_mix or any(self._needs_new_table(scores, each) for each in row_ids)
+        if self._would_mix:
             return
-        self._outdated.follow(scores.run)
-        self._stale_groups.update(self._group_of[row_id] for row_id in row_ids)
+        self._counted.follow(scores.run)
+        # A row has no group if it lies beyond a stop, or if it is new and has to wait for a new table.
+        self._stale_groups.update(self._group_of[row_id] for row_id in row_ids if row_id in self._group_of)
         for row_group in [each for each in self._stale_groups if len(self._members[each]) <= most_rows]:
             self._stale_groups.remove(row_group)
             self._update_group(scores, row_group)
@@ -116,11 +130,8 @@ class Scoreboard:
             self._replace(self._cells[place], average_again(self._cells[place]))
 
     def catch_up(self, scores: LiveScores) -> None:
-        self.update(scores, math.inf)
-        if self._outdated.is_in_doubt and not self.is_outgrown:
-            before, self._outdated = self._outdated, OutdatedRows(scores.run)
-            self.is_outgrown = before.reasons != self._outdated.reasons
-        while self._unmarked and not self.is_outgrown:
+        self.update(scores, MOST_ROWS if self._is_outgrown else math.inf)
+        while self._unmarked and not self._is_outgrown:
             contest = self._contests[number := self._unmarked.pop()]
             marks = [cell.mark for cell in contest]
             self._best[number] = mark_best(contest)
@@ -146,7 +157,7 @@ class Scoreboard:
         steps = {step_of(value) for value in values} - {None} - self._steps
         fits_curves = not self._x or (axis == self._x and len(steps) == len(values))
         if not (cells and fits_curves and all(self._competes_in_its_column(new.original) for new in cells)):
-            self.is_outgrown = True
+            self._is_outgrown = True
             return
         self._group_of |= group_of
         self._members |= members
@@ -171,31 +182,27 @@ class Scoreboard:
             self._point_of[id(new.cell)] = self._point_of[id(original)][0], (step, new.cell)
             self._steps.add(step)
 
-    def _affects_whole_table(self, scores: LiveScores, row_id: str) -> bool:
-        # After an early stop, whether a row counts depends on all the others.
-        if scores.run.history.decisions.skipping:
-            return True
-        # So does whether out-of-date rows are shown.
-        if row_id in self._outdated.reasons or (self._shows_outdated and row_id in scores.scores):
-            return True
+    def _needs_new_table(self, scores: LiveScores, row_id: str) -> bool:
         adds_warning = not self._left_out.issuperset(scores.left_out.get(row_id, ()))
-        return adds_warning or scores.states[row_id] == "rejected"
+        # Whether out-of-date results are shown depends on all the others.
+        return adds_warning or scores.states[row_id] == "rejected" or row_id in self._counted.outdated
 
     def _update_group(self, scores: LiveScores, row_group: RowGroup) -> None:
         rows, shown = self._members[row_group], self._by_group[row_group]
-        own = {row.id: scores.scores[row.id] for row in rows if row.id in scores.scores and row.id not in self._hidden}
+        counted = self._counted
+        own = {row.id: scores.scores[row.id] for row in rows if row.id in scores.scores and counted.counts(row.id)}
         if not own:
-            self.is_outgrown |= any(cell.scored for cell in shown.values())
+            self._is_outgrown |= any(cell.scored for cell in shown.values())
             return
-        fresh = aggregate_group(scores, own, row_group, rows)
-        self.is_outgrown |= not shown.keys() <= fresh.keys()
+        fresh = aggregate_group(scores, own, row_group, rows, is_stopped_early=counted.is_stopped_early)
+        self._is_outgrown |= not shown.keys() <= fresh.keys()
         for key, cell in fresh.items():
             # The parts of a task that cannot be merged have groups of their own.
             old = self._by_group[key.row_group].get(key)
             if old and (old.better, old.error) == (cell.better, cell.error):
                 self._replace(old, cell)
             else:
-                self.is_outgrown = True
+                self._is_outgrown = True
 
     def _replace(self, old: Cell, new: Cell) -> None:
         could_win = old.may_win

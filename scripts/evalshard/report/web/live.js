@@ -1,6 +1,6 @@
 // Follows a run through the server of `evalshard view`. view/board.py describes what it sends.
 
-const POLL_MS = 700;
+const POLL_MS = 700, MOST_LATEST = 1000, LATEST_ON_A_PAGE = 5;
 // The page asks the server to catch up with the table only after this many times as long as that last took.
 const TABLE_REST = 9;
 // `since` counts the rows' changes that the page has. `held` names its table, and counts the changes to that.
@@ -77,6 +77,12 @@ function takePatch({ table, patched, added, cells, trends }) {
   return cells.length + trends.length > 0;
 }
 
+// `run.latest` has the scores of the rows that have ended while the page was open, in words, the oldest first.
+function takeResults(results) {
+  for (const [at, words] of results) words ? run.latest.set(at, words) : run.latest.delete(at);
+  for (const at of [...run.latest.keys()].slice(0, -MOST_LATEST)) run.latest.delete(at);
+}
+
 async function askForTable() {
   const [began, asked] = [performance.now(), epoch];
   tableDue = Infinity;
@@ -106,6 +112,7 @@ async function update() {
     since = changes.since;
     changes.appended.forEach(appendRow);
     for (const [at, ...values] of changes.rows) [rows.state[at], rows.note[at], rows.cause[at]] = values;
+    takeResults(changes.results);
     Object.assign(run, { head: changes.head, progress: changes.progress, failures: changes.failures ?? run.failures });
     if (takePatch(changes) || changes.rows.length) draw();
     else [drawHead, drawJobs].forEach((part) => part());
@@ -120,6 +127,13 @@ function progressBar() {
   const part = ([state, number]) => element("span", { className: state, style: `flex-grow: ${number}` });
   const words = ([state, number]) => rowsLink({ outcome: state }, `count ${state}`, element("span", { className: `key ${state}` }, `${whole(number)} ${state}`));
   return [element("div", { className: "progress" }, counts.map(part)), element("p", { className: "links" }, counts.map(words))];
+}
+
+// A result shows here at once, even if the table must be laid out again to hold it.
+function drawLatest() {
+  const words = (at) => run.latest.get(at);
+  const columns = [rowColumn("latest"), { name: "Scores", value: words, cell: (at) => element("td", { className: "note" }, element("div", {}, words(at))) }, outcomeColumn()];
+  showListing(byId("latest").querySelector(".listing"), "latest", [...run.latest.keys()].reverse(), columns, 1, LATEST_ON_A_PAGE);
 }
 
 function drawJobs() {

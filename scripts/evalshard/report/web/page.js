@@ -15,7 +15,7 @@ function setLabel(axis, at, value) {
 }
 
 function showRun(data) {
-  run = { ...data, details: new Map(data.details) };
+  run = { ...data, details: new Map(data.details), latest: new Map() };
   [scores, rows] = [readScores(data.scores), readRows(data.rows)];
   run.media = mediaWords(rows.files?.flatMap((files) => files.filter(isMedia)) ?? []);
   draw();
@@ -29,7 +29,7 @@ function showIdentities(identities) {
 
 function draw() {
   if (!run) return;
-  const shown = { decision: run.decision, scores: true, jobs: run.progress, failures: run.failures.causes.length, rows: true, time: run.time, identities: true };
+  const shown = { decision: run.decision, scores: true, latest: run.latest.size, jobs: run.progress, failures: run.failures.causes.length, rows: true, time: run.time, identities: true };
   for (const entry of document.querySelectorAll("nav [data-section]")) {
     const { section } = entry.dataset;
     entry.hidden = byId(section).hidden = !shown[section];
@@ -39,6 +39,7 @@ function draw() {
   drawHead();
   if (run.decision) drawDecision();
   drawScores();
+  if (run.latest.size) drawLatest();
   drawFailures();
   drawRows();
   if (run.progress) drawJobs();

@@ -39,6 +39,9 @@ function rowSubset() {
   return [all, ""];
 }
 
+const rowColumn = (key) => ({ name: "Row", value: (at) => rows.id[at], cell: (at) => element("td", {}, element("div", {}, rowLink(rows.id[at], key))) });
+const outcomeColumn = () => ({ name: "Outcome", value: (at) => rows.state[at], cell: (at) => element("td", { className: rows.state[at] }, stateWords(rows.state[at])) });
+
 function drawRows() {
   const { id, state, note, attempt, files, axes } = rows;
   const [subset, words] = rowSubset();
@@ -57,8 +60,8 @@ function drawRows() {
     cell: (at) => element("td", { className: "number" }, ticks[at] === null ? "" : clock(ticks[at] / run.time.ticks)),
   });
   const columns = present([
-    { name: "Row", value: (at) => id[at], cell: (at) => element("td", {}, element("div", {}, rowLink(id[at]))) },
-    { name: "Outcome", value: (at) => state[at], cell: (at) => element("td", { className: state[at] }, stateWords(state[at])) },
+    rowColumn(),
+    outcomeColumn(),
     note.some(Boolean) && { name: "Note", value: (at) => note[at], cell: (at) => element("td", { className: "note" }, element("div", {}, note[at])) },
     run.media && { name: "Media", value: (at) => mediaWords(files[at]) },
     axes.map(({ name, values }) => ({ name, value: (at) => values[at] })),

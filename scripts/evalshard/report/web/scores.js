@@ -63,7 +63,7 @@ function drawScores() {
   const sheet = !run.progress && [" The scores of each row are in ", fileLink("scores.csv"), "."];
   const [marks, untested] = scores.legend, hasUntested = scores.about.some(([interval, , , complete]) => complete && !interval);
   const legend = scores.about.some(([, , mark]) => mark) && ` ${marks}${hasUntested ? ` ${untested}` : ""}`;
-  fill(byId("caption"), scores.caption, legend, sheet, scores.lagging && " In a run this large, a new best and new columns follow after a while.");
+  fill(byId("caption"), scores.caption, legend, sheet, scores.lagging && " In a run this large, new columns, marks and cells of very many rows follow after a while. Latest results has each row at once.");
   const isAverage = (column) => scores.averaged.has(cellAt(0, column));
   const scoreColumns = range(columns.length)
     .sort((a, b) => isAverage(b) - isAverage(a))
