@@ -1,8 +1,9 @@
 // Follows a run through the server of `evalshard view`. view/board.py describes what it sends.
 
 const POLL_MS = 700, MOST_LATEST = 1000, LATEST_ON_A_PAGE = 5;
-// The page asks the server to catch up with the table only after this many times as long as that last took.
-const TABLE_REST = 9;
+const LONG_REST_MS = 5000;
+// How long the server is left alone after it took this long to catch up with the table. It may share its machine.
+const restAfter = (ms) => Math.min(9 * ms, Math.max(ms, LONG_REST_MS));
 // `since` counts the rows' changes that the page has. `held` names its table, and counts the changes to that.
 let epoch, since, held, tableDue = 0, openRow = {};
 
@@ -90,7 +91,7 @@ async function askForTable() {
     const reply = await ask("table", held);
     if (asked === epoch && reply.epoch === epoch) {
       if (reply.scores) [scores, held] = [readScores(reply.scores), { table: reply.table }];
-      scores.lagging = (performance.now() - began) * TABLE_REST > 5000;
+      scores.lagging = restAfter(performance.now() - began) >= LONG_REST_MS;
       run.decision = reply.decision;
       showIdentities(reply.identities);
       if (takePatch(reply) || reply.scores || reply.decision) draw();
@@ -98,7 +99,7 @@ async function askForTable() {
   } catch (error) {
     tell(error);
   }
-  tableDue = performance.now() + (performance.now() - began) * TABLE_REST;
+  tableDue = performance.now() + restAfter(performance.now() - began);
 }
 
 async function update() {
