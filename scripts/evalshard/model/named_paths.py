@@ -4,7 +4,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, dropwhile, pairwise
 from pathlib import Path
 
@@ -31,6 +31,9 @@ _PLAIN = re.compile(r"[\w./+~-]*")
 _CUTS = (re.compile(r"[^=,]+"), re.compile(r"[^'\"]+"), re.compile(r"""[^\s=,:;'"()\[\]{}<>|]+"""))
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 _ASSIGNMENT = re.compile(r"\w+=")
+_SCRIPT_OPTION = re.compile(r"-[a-z]*c")
+# The rows of a run share most of their words, so the answers for this many are kept.
+_KEPT_WORDS = 1 << 13
 
 
 def candidates(argv: Sequence[str]) -> list[str]:
@@ -38,21 +41,22 @@ def candidates(argv: Sequence[str]) -> list[str]:
     return list(_in_command([_SLOT.sub(_HOLE, word) if "\0" in word else word for word in argv]))
 
 
-def pieces(word: str) -> list[str]:
+@lru_cache(maxsize=_KEPT_WORDS)
+def pieces(word: str) -> tuple[str, ...]:
     """The word, and its parts in a form such as `pretrained=PATH,dtype=half`."""
     if _PLAIN.fullmatch(word):
-        return [word]
+        return (word,)
     word = _URL.sub("", _SLOT.sub(_HOLE, word))
     parts = {word, word.partition("=")[2], *(part for cut in _CUTS for part in cut.findall(word))}
     # A glob stands for the folder that it searches.
     folders = {os.path.dirname(re.split(r"[*?]", part)[0]) for part in parts if "*" in part or "?" in part}
-    return sorted(part.removeprefix("@") for part in parts | folders if _HOLE not in part)
+    return tuple(sorted(part.removeprefix("@") for part in parts | folders if _HOLE not in part))
 
 
 def _in_command(words: Sequence[str]) -> Iterator[str]:
     program, previous = "", ""
     for word in words:
-        if program in SHELLS and re.fullmatch(r"-[a-z]*c", previous):
+        if program in SHELLS and _SCRIPT_OPTION.fullmatch(previous):
             yield from _in_script(word)
         elif not program and not _ASSIGNMENT.match(word) and not word.startswith("-"):
             program = "" if word in WRAPPERS else word.rpartition("/")[2]
@@ -84,12 +88,17 @@ def _split_script(script: str) -> Iterator[list[str]]:
     for token in _TOKEN.finditer(script.replace("\\\n", "") + "\n"):
         if word := token["word"]:
             if not is_target:
-                word = _QUOTING.sub(lambda match: match[1] or match[2] or match[3] or "", word)
+                word = _unquoted(word)
                 words.append(_VARIABLE.sub(_path_in_variable, word) if "$" in word else word)
         elif token["end"] and words:
             yield words
             words = []
         is_target = bool(token["redirect"])
+
+
+@lru_cache(maxsize=_KEPT_WORDS)
+def _unquoted(word: str) -> str:
+    return _QUOTING.sub(lambda match: match[1] or match[2] or match[3] or "", word)
 
 
 def from_program(words: Sequence[str]) -> list[str]:
@@ -103,7 +112,7 @@ def commands(argv: Sequence[str]) -> Iterator[list[str]]:
     yield words
     program, *arguments = from_program(words) or [""]
     for option, script in pairwise(arguments) if os.path.basename(program) in SHELLS else ():
-        if re.fullmatch(r"-[a-z]*c", option):
+        if _SCRIPT_OPTION.fullmatch(option):
             yield from (each for inner in _split_script(script) for each in commands(inner))
 
 
@@ -125,10 +134,13 @@ class Project:
     def __init__(self, workdir: Path, root: Path, code: Listing, assets: Iterable[str]) -> None:
         self.workdir, self.code = str(workdir), code
         self._root = os.path.realpath(root)
+        self._names: dict[str, str] = {}
         self._assets = {self.name(path) for path in assets}
 
     def name(self, text: str) -> str:
-        return name_in(self.workdir, text)
+        if text not in self._names:
+            self._names[text] = name_in(self.workdir, text)
+        return self._names[text]
 
     @cached_property
     def _top_names(self) -> set[str]:
