@@ -50,8 +50,10 @@ def project(folder: Path, *rows: dict[str, Any], **more: Any) -> Path:
     return folder
 
 
-def snakemake(folder: Path, *arguments: str, profile: str = "local", env: Mapping[str, str] = {}) -> float:
-    return timed([BIN / "snakemake", "--profile", f"profiles/{profile}", *arguments], folder, env)
+def snakemake(
+    folder: Path, *arguments: str, profile: str = "local", env: Mapping[str, str] = {}, programs: Path = BIN
+) -> float:
+    return timed([programs / "snakemake", "--profile", f"profiles/{profile}", *arguments], folder, env)
 
 
 def peers(*requirements: str) -> Path:

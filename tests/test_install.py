@@ -48,6 +48,8 @@ def test_installed_from_a_wheel_or_a_git_url(clone, tmp_path, source):
     )
     sh("rm -rf clone", tmp_path)
     first_run(tmp_path, tmp_path / "env/bin")
+    imports = sh("PYTHONPROFILEIMPORTTIME=1 snakemake --help", tmp_path, tmp_path / "env/bin")
+    assert "snakemake_executor_plugin_slurm" in imports and not re.search(r"\| +pandas$", imports, re.MULTILINE)
 
 
 def test_environment_yml_builds_a_working_environment(clone, tmp_path):

@@ -48,13 +48,28 @@ def ours(rows: int, folder: Path, *arguments: str) -> float:
     return snakemake(echo_project(folder, rows), "--cores", CORES, *arguments)
 
 
-def with_credentials(bench: Bench) -> None:
-    """Most users have some in their environment, and then every file is searched for them."""
+def with_inputs(folder: Path) -> Path:
+    """Rows whose commands are as long as a harness's, and name a model and a data folder, which are then watched."""
+    matrix = {"model": [*"abcd"], "task": {"range": [0, 25]}, "seed": {"range": [0, 100]}}
+    command = (
+        "/bin/echo --model_args pretrained=models/{model},dtype=bfloat16 --tasks task_{task} --include_path data "
+        "--gen_kwargs temperature=0.7,top_p=0.95 --seed={seed} --output_path {row_dir}/out.json"
+    )
+    project(folder, {"id": "{model}-{task}-{seed}", "matrix": matrix, "command": command})
+    for name in ("data", *(f"models/{model}" for model in matrix["model"])):
+        (folder / name).mkdir(parents=True)
+        (folder / name / "contents").write_text(name)
+    return folder
 
-    def searched(folder: Path) -> float:
-        return snakemake(echo_project(folder, 10_000), "--cores", CORES, env=KEYS)
 
-    bench.compare("10,000 /bin/echo rows", {"no credential": partial(ours, 10_000), "three credentials": searched})
+def further_checks(bench: Bench) -> None:
+    """Most users have credentials in their environment, for which each file is searched, and rows that read files."""
+    contenders = {
+        "evalshard": partial(ours, 10_000),
+        "with three credentials": lambda folder: snakemake(echo_project(folder, 10_000), "--cores", CORES, env=KEYS),
+        "and two inputs for each row": lambda folder: snakemake(with_inputs(folder), "--cores", CORES, env=KEYS),
+    }
+    bench.compare("10,000 /bin/echo rows", contenders)
 
 
 def piped(command: str, rows: int, folder: Path) -> float:
@@ -97,15 +112,27 @@ def releases(bench: Bench) -> None:
     bench.compare("10,000 /bin/echo rows in a git project", contenders)
 
 
+def parallel(rows: int, folder: Path) -> float:
+    return piped("parallel --will-cite -j2 --joblog joblog --results results /bin/echo {} > /dev/null", rows, folder)
+
+
+def few_rows(bench: Bench) -> None:
+    """Such a run is mostly start-up, which the development packages would slow. So it uses the last commit."""
+
+    def last_commit(rows: int, folder: Path) -> float:
+        return snakemake(echo_project(folder, rows), "--cores", CORES, programs=installed("HEAD"))
+
+    few = {"evalshard": last_commit, "GNU parallel": parallel, "rule-per-row Snakemake": rule_per_row}
+    bench.compare("1,000 /bin/echo rows", {name: partial(each, 1_000) for name, each in few.items()})
+
+
 def run(bench: Bench) -> None:
     releases(bench)
-    parallel = partial(piped, "parallel --will-cite -j2 --joblog joblog --results results /bin/echo {} > /dev/null")
     xargs = partial(piped, "xargs -P2 -n1 /bin/echo > /dev/null")
     many = {"evalshard": ours, "xargs -P2, keeps nothing": xargs, "GNU parallel": parallel, "HyperQueue": hyperqueue}
     bench.compare("10,000 /bin/echo rows", {name: partial(each, 10_000) for name, each in many.items()})
-    with_credentials(bench)
-    few = {"evalshard": ours, "GNU parallel": parallel, "rule-per-row Snakemake": rule_per_row}
-    bench.compare("1,000 /bin/echo rows", {name: partial(each, 1_000) for name, each in few.items()})
+    further_checks(bench)
+    few_rows(bench)
     bench.compare(
         "dry run",
         {

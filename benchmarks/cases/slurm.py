@@ -5,7 +5,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from harness import BIN, REPOSITORY, Bench, peers, project, snakemake, timed
+from harness import BIN, REPOSITORY, Bench, installed, peers, project, snakemake, timed
 
 sys.path.append(str(REPOSITORY / "tests"))
 from labs.slurm import SlurmLab
@@ -49,6 +49,8 @@ for job in sent:
 
 
 def run(bench: Bench) -> None:
+    # These runs are mostly start-up, which the development packages would slow.
+    programs = installed("HEAD")
     with SlurmLab() as lab:
         env = lab.env | {"PATH": f"{BIN}:{lab.env['PATH']}"}
 
@@ -59,7 +61,7 @@ def run(bench: Bench) -> None:
             if told:
                 (folder / "profiles/slurm/site.local.yaml").write_text("pools: {slurm: {max_active: 32}}")
             lab.await_idle()
-            return snakemake(folder, profile="slurm", env=env)
+            return snakemake(folder, profile="slurm", env=env, programs=programs)
 
         def stock(rows: int, folder: Path) -> float:
             (folder / "Snakefile").write_text(SNAKEFILE.format(rows=rows))
