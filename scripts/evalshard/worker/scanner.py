@@ -46,7 +46,7 @@ class Scanner:
     def __init__(self, secrets: Mapping[str, str]) -> None:
         pairs = [(text, name) for name, value in sorted(secrets.items()) for text in spellings(value)]
         self._pairs = pairs
-        self.overlap = max((len(text) for text, _ in pairs), default=0)
+        self.overlap = max((len(text) for text, _ in pairs), default=1)
 
     def in_bytes(self, data: bytes) -> set[str]:
         return {name for text, name in self._pairs if text in data}
