@@ -53,7 +53,10 @@ def cells_of(*entries, provider=None, **table):
     scores = {name: own for name, _, *own in entries if own}
     states = {name: "passed" if name in scores else "failed" for name in rows}
     run = SimpleNamespace(
-        rows=rows, plan=SimpleNamespace(manifest_kind="native", preflight={}), history=History(), unmeasured_retries={}
+        rows=rows,
+        plan=SimpleNamespace(manifest_kind="native", preflight={}),
+        history=History(),
+        unmeasured_retry_counters=[],
     )
     collected = SimpleNamespace(run=run, states=states)
     return aggregate(collected, scores, Table(**table))
